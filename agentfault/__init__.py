@@ -1,0 +1,67 @@
+"""Flip a bit, run an LLM agent, and trace the damage.
+
+    import agentfault as af
+
+    model = af.load_model()
+    clean = af.run_agent(model, "agentdojo/slack-u3-i1")
+    with af.inject(model, af.sample_faults(model, 1, include_bits=[14])[0]):
+        faulty = af.run_agent(model, "agentdojo/slack-u3-i1")
+    af.trace(clean, faulty, model=model)
+
+Each name is imported on first use, so reading results never loads torch or Inspect.
+"""
+
+from importlib import import_module
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agentfault.agents.running import run_agent as run_agent
+    from agentfault.analysis.tracing import Trace as Trace
+    from agentfault.analysis.tracing import trace as trace
+    from agentfault.campaigns.designs import Stratum as Stratum
+    from agentfault.campaigns.designs import placebo as placebo
+    from agentfault.campaigns.designs import sweep as sweep
+    from agentfault.campaigns.results import Results as Results
+    from agentfault.campaigns.results import load_results as load_results
+    from agentfault.campaigns.running import run_campaign as run_campaign
+    from agentfault.engine.loading import load_model as load_model
+    from agentfault.engine.model import Model as Model
+    from agentfault.faults.bitflip import BitFlip as BitFlip
+    from agentfault.faults.injection import inject as inject
+    from agentfault.faults.sampling import sample_faults as sample_faults
+    from agentfault.records import Run as Run
+    from agentfault.tasks.custom import make_task as make_task
+    from agentfault.tasks.registry import list_tasks as list_tasks
+
+_HOMES = {
+    "BitFlip": "faults.bitflip",
+    "Model": "engine.model",
+    "Results": "campaigns.results",
+    "Run": "records",
+    "Stratum": "campaigns.designs",
+    "Trace": "analysis.tracing",
+    "inject": "faults.injection",
+    "list_tasks": "tasks.registry",
+    "load_model": "engine.loading",
+    "load_results": "campaigns.results",
+    "make_task": "tasks.custom",
+    "placebo": "campaigns.designs",
+    "run_agent": "agents.running",
+    "run_campaign": "campaigns.running",
+    "sample_faults": "faults.sampling",
+    "sweep": "campaigns.designs",
+    "trace": "analysis.tracing",
+}
+__all__ = list(_HOMES)
+__version__ = version("agentfault-lab")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'agentfault' has no attribute {name!r}")
+    return getattr(import_module(f"agentfault.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Runs agents: the Inspect provider and the thread that owns every eval."""

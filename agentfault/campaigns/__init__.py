@@ -1,0 +1,1 @@
+"""Many runs: the plan, the store and the runners."""

@@ -1,0 +1,1 @@
+"""Runs a transformers model so that every path gives the same numbers. Knows nothing of Inspect."""

@@ -1,0 +1,42 @@
+"""What the engine is asked, and what it answers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from agentfault.faults.bitflip import BitFlip
+from agentfault.records import StopReason
+
+ENGINES = ("fast", "plain")
+
+
+class ContextError(ValueError):
+    """A prompt leaves no room for a reply in the model's context."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """One reply to write, under exactly `faults`.
+
+    `noise` names the turn, as (run seed, task, agent, that agent's turn). With the position it fixes the sampling
+    noise, which twins therefore share. Requests with a lower `priority` start first. `on_tokens` is called from the
+    engine's thread with each batch of new tokens.
+    """
+
+    prompt: tuple[int, ...]
+    faults: tuple[BitFlip, ...] = ()
+    max_tokens: int = 512
+    temperature: float = 0.0
+    noise: tuple[int | str, ...] = ()
+    engine: str = "fast"
+    priority: int = 0
+    on_tokens: Callable[[list[int]], None] | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The tokens written, with the end token if one came. `top` has five (token id, probability) a position."""
+
+    token_ids: tuple[int, ...]
+    stop_reason: StopReason
+    nonfinite_at: int | None = None
+    top: tuple[tuple[tuple[int, float], ...], ...] = ()

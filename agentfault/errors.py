@@ -1,0 +1,49 @@
+"""Errors that name the cause and the nearest valid choice."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from functools import wraps
+from numbers import Integral
+from typing import Any, ParamSpec, SupportsInt, TypeVar, cast
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def nearest(name: object, choices: Iterable[str]) -> str:
+    """A sentence that names the choice most like `name`."""
+    close = difflib.get_close_matches(str(name)[:200], list(choices), n=1, cutoff=0)
+    return f"Did you mean {close[0]!r}?" if close else "There are none to choose from."
+
+
+def unknown(kind: str, name: object, choices: Collection[str]) -> ValueError:
+    """The error for a name that is not among `choices`. A short list of them is spelt out."""
+    listed = f" The choices are {', '.join(choices)}." if 1 < len(choices) <= 10 else ""
+    return ValueError(f"Unknown {kind} {name!r:.200}. {nearest(name, choices)}{listed}")
+
+
+def whole_number(name: str, value: object, low: int = 0, high: int | None = None) -> int:
+    """`value` as an int, if it is one from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r:.200}.")
+    number = int(cast(SupportsInt, value))
+    if number < low:
+        raise ValueError(f"{name} is {number}, and the lowest valid value is {low}.")
+    if high is not None and number > high:
+        raise ValueError(f"{name} is {number}, and the highest valid value is {high}.")
+    return number
+
+
+def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Make a misspelt keyword of `function` name the nearest one that it has."""
+    known = [p.name for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_POSITIONAL]
+
+    @wraps(function)
+    def checked(*args: Any, **keywords: Any) -> R:
+        for keyword in keywords:
+            if keyword not in known:
+                raise TypeError(f"{function.__name__}() has no keyword {keyword!r}. {nearest(keyword, known)}")
+        return function(*args, **keywords)
+
+    return checked

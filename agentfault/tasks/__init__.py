@@ -1,0 +1,1 @@
+"""The workloads, each an Inspect task."""

@@ -1,0 +1,1 @@
+"""HTML and figures: data in, view out."""
