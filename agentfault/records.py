@@ -1,7 +1,7 @@
 """What a run leaves behind, as plain data."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -78,7 +78,7 @@ class Turn:
     input_tokens: int = 0
     prompt_hash: str = ""
     pieces: tuple[str, ...] = field(default=(), repr=False)
-    top: dict[int, Candidates] = field(default_factory=dict, repr=False, compare=False)
+    top: Mapping[int, Candidates] = field(default_factory=dict, repr=False, compare=False)
     prompt: tuple[int, ...] | Callable[[], tuple[int, ...]] = field(default=(), repr=False, compare=False)
 
     @property
