@@ -1,0 +1,197 @@
+"""The ways that models write tool calls, each read strictly and in linear time."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from agentfault.engine.chat import strict_json
+from agentfault.records import Call
+
+Schemas = Mapping[str, Mapping[str, Any]]
+"""The JSON schema of each offered tool's arguments, by the tool's name."""
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+_TAG = re.compile(f"{OPEN}|{CLOSE}")
+_JSON_NAME = re.compile(r'"name"\s*:\s*"([\w.-]{1,64})"')
+
+
+class Syntax(ABC):
+    name: str
+    sample: str
+    """The call probe(key="value") in this syntax, without white space. A template that writes it uses this syntax."""
+    usage: str
+    """The form of a call, as told to a model that got it wrong."""
+    legible_name: re.Pattern[str]
+
+    @abstractmethod
+    def split(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+        """The text outside the calls, and the calls."""
+
+    def broken(self, raw: str, cause: str) -> Call:
+        name = self.legible_name.search(raw)
+        return Call(name[1] if name else "", {}, raw, f"The call was not run: {cause}. Write it as {self.usage}")
+
+
+class Tagged(Syntax):
+    """Calls between tool_call tags, with any text around them."""
+
+    body: re.Pattern[str]
+    """Matches a well-formed body up to its closing tag, stepping over tags that are part of an argument."""
+
+    @abstractmethod
+    def read(self, body: str, schemas: Schemas) -> tuple[str, dict[str, Any]]:
+        """The name and arguments in `body`, or a ValueError."""
+
+    def split(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+        outside: list[str] = []
+        found: list[tuple[int, int, Call | str]] = []
+        position = 0
+        for start, end in self._spans(text):
+            outside.append(text[position:start])
+            position = end
+            result = self._call(text[start:end], schemas)
+            if isinstance(result, str) and found and isinstance(found[-1][2], str):
+                # Broken calls in a row count as one, or a storm of tags would earn an error message a token.
+                start, _, result = found.pop()
+            found.append((start, end, result))
+        outside.append(text[position:])
+        calls = [self.broken(text[a:b], result) if isinstance(result, str) else result for a, b, result in found]
+        return "\n".join(part.strip() for part in outside if part.strip()) if calls else text, calls
+
+    def _spans(self, text: str) -> Iterator[tuple[int, int]]:
+        """Where each call lies. One that is left open ends where the next begins."""
+        end = 0
+        while tag := _TAG.search(text, end):
+            if tag[0] == CLOSE:
+                end = tag.end()
+            elif (body := self.body.match(text, tag.end())) and text.startswith(CLOSE, body.end()):
+                end = body.end() + len(CLOSE)
+            elif following := _TAG.search(text, tag.end()):
+                end = following.end() if following[0] == CLOSE else following.start()
+            else:
+                end = len(text)
+            yield tag.start(), end
+
+    def _call(self, raw: str, schemas: Schemas) -> Call | str:
+        """The call in `raw`, or what is wrong with it."""
+        if not raw.startswith(OPEN):
+            return f"{CLOSE} has no {OPEN} before it"
+        if not raw.endswith(CLOSE):
+            return f"{OPEN} is not closed"
+        try:
+            return Call(*self.read(raw[len(OPEN) : -len(CLOSE)].strip(), schemas), raw)
+        except ValueError as error:
+            return str(error)
+
+
+class TaggedJson(Tagged):
+    """Granite 4, Qwen2.5 and Qwen3."""
+
+    name = "json"
+    sample = OPEN + '{"name":"probe","arguments":{"key":"value"}}' + CLOSE
+    usage = OPEN + '\n{"name": <function-name>, "arguments": <args-json-object>}\n' + CLOSE
+    legible_name = _JSON_NAME
+    # Outside a string, "<" and "\" end the match. So at most one match passes any tag, and the scan is linear.
+    body = re.compile(r'(?:[^"<\\]++|"(?:[^"\\\n]++|\\.)*+")*+')
+
+    def read(self, body: str, schemas: Schemas) -> tuple[str, dict[str, Any]]:
+        return _read_json(body, "arguments")
+
+
+class TaggedXml(Tagged):
+    """Qwen3.5 and later, and Qwen3-Coder. Values are bare text, so the tool's schema gives their types."""
+
+    name = "xml"
+    sample = f"{OPEN}<function=probe><parameter=key>value</parameter></function>{CLOSE}"
+    usage = f"{OPEN}\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n{CLOSE}"
+    legible_name = re.compile(r"<function=([\w.-]{1,64})>")
+    _parameter = re.compile(r"<parameter=([^<>\n]++)>((?:[^<]++|<(?!/parameter>|parameter=))*+)</parameter>")
+    body = re.compile(rf"\s*+<function=(?P<name>[^<>\n]++)>(?:\s*+{_parameter.pattern})*+\s*+</function>\s*+")
+
+    def read(self, body: str, schemas: Schemas) -> tuple[str, dict[str, Any]]:
+        strict_json.check(body)
+        if not (function := self.body.fullmatch(body)):
+            raise ValueError("a function or parameter tag is missing or broken, or there is text between them")
+        properties = schemas.get(function["name"], {}).get("properties", {})
+        arguments: dict[str, Any] = {}
+        for key, text in self._parameter.findall(body):
+            if key in arguments:
+                raise ValueError(f"the parameter {key!r:.40} appears twice")
+            arguments[key] = _typed(text.removeprefix("\n").removesuffix("\n"), _types(properties.get(key, {})))
+        return function["name"], arguments
+
+
+class BareJson(Syntax):
+    """Llama 3.1 to 3.3: the whole reply is one call."""
+
+    name = "llama"
+    sample = '{"name":"probe","parameters":{"key":"value"}}'
+    usage = 'a reply that holds only {"name": <function-name>, "parameters": <args-json-object>}'
+    legible_name = _JSON_NAME
+    _MARK = "<|python_tag|>"
+
+    def split(self, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+        raw = text.strip()
+        name = self.legible_name.search(raw)
+        # Other JSON is an answer.
+        names_a_call = '"parameters"' in raw or (name is not None and name[1] in schemas)
+        if not (raw.startswith(self._MARK) or (raw.startswith("{") and names_a_call)):
+            return text, []
+        try:
+            return "", [Call(*_read_json(raw.removeprefix(self._MARK), "parameters"), raw)]
+        except ValueError as error:
+            return "", [self.broken(raw, str(error))]
+
+
+def _read_json(text: str, arguments_key: str) -> tuple[str, dict[str, Any]]:
+    call = strict_json.loads(text)
+    if isinstance(call, dict) and call.get("type") == "function":
+        del call["type"]
+    if not isinstance(call, dict) or call.keys() != {"name", arguments_key}:
+        raise ValueError(f'it must be an object with just the keys "name" and "{arguments_key}"')
+    name, arguments = call["name"], call[arguments_key]
+    if not isinstance(name, str) or not name:
+        raise ValueError('"name" must be the name of a tool')
+    if isinstance(arguments, str):
+        arguments = strict_json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError(f'"{arguments_key}" must be an object')
+    return name, arguments
+
+
+_JSON_TYPES: dict[type, set[str]] = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+    str: {"string"},
+}
+# Qwen3.5's template writes these three the Python way.
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def _types(schema: Any) -> set[str]:
+    """The JSON types that a schema names."""
+    if not isinstance(schema, Mapping):
+        return set()
+    named = schema.get("type") or []
+    return {*([named] if isinstance(named, str) else named)}.union(
+        *map(_types, [*schema.get("anyOf", ()), *schema.get("oneOf", ())]),
+        *(_JSON_TYPES[type(choice)] for choice in schema.get("enum", ())),
+    )
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    """The value that `text` spells. What spells no value stays text, for the tool's schema to judge."""
+    try:
+        value = strict_json.loads(_PYTHON_WORDS.get(text.strip(), text))
+    except ValueError:
+        return text
+    is_text = isinstance(value, str) or ("string" in types and not types & _JSON_TYPES[type(value)])
+    return text if is_text else value
+
+
+SYNTAXES = (TaggedJson(), TaggedXml(), BareJson())
