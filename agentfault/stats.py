@@ -1,0 +1,231 @@
+"""Estimates with 95% intervals, and exact tests, for runs that are weighted and clustered.
+
+    sample = Sample(units=["u0", "u0", "u1", "u1"], faults=["a", "b", "c", "d"])
+    rate([1, 0, 0, 0], sample)
+
+Every interval is built as Clopper and Pearson's is: add one unseen observation on the side of the limit, and take a
+quantile of the distribution with the resulting mean and variance. Nothing is random. See docs/statistics.md.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+
+Floats = NDArray[np.float64]
+
+TAIL = 0.025
+TASK_CORRELATION = 0.1
+"""The correlation between the effects of different faults on one task that is allowed for even if none shows."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval, from `n` observations of `units` user tasks. NaN if there were none."""
+
+    value: float = math.nan
+    low: float = math.nan
+    high: float = math.nan
+    n: int = 0
+    units: int = 0
+
+
+class Sample:
+    """How observations were drawn: the user task, the fault and the weight of each.
+
+    Without `faults`, or with the same one throughout, only the tasks vary, and each counts as one observation at worst.
+    """
+
+    def __init__(self, units: ArrayLike, faults: ArrayLike | None = None, weights: ArrayLike | None = None) -> None:
+        self.units = np.unique(np.asarray(units), return_inverse=True)[1]
+        self.n = len(self.units)
+        self.faults = np.unique(np.zeros(self.n) if faults is None else np.asarray(faults), return_inverse=True)[1]
+        given = np.ones(self.n) if weights is None else np.asarray(weights, dtype=float)
+        if not self.n == len(self.faults) == len(given):
+            raise ValueError("units, faults and weights must have the same length.")
+        if not np.all(np.isfinite(given) & (given > 0)):
+            raise ValueError("Every weight must be a finite number above 0.")
+        self.weights: Floats = given / given.sum()
+        self.n_units = int(self.units.max(initial=-1)) + 1
+        # One task or one fault is a condition of the estimate, and is not generalised over.
+        self.clusterings = [codes for codes in (self.units, self.faults) if 0 < codes.max(initial=0) < self.n - 1]
+
+    def estimate(self, values: Floats, low: float, high: float) -> Estimate:
+        value = float(self.weights @ values)
+        return Estimate(value, min(float(low), value), max(float(high), value), self.n, self.n_units)
+
+    def unseen_weight(self, task_bound: bool) -> float:
+        """The weight of one more event: the heaviest run, and the part of a cluster that may come with it."""
+        heaviest = float(self.weights.max())
+        lumps = [heaviest]
+        for codes in self.clusterings:
+            whole = task_bound or codes is self.faults or not self.faults.any()
+            lumps.append(heaviest + (1 if whole else TASK_CORRELATION) * (self._cluster_weight(codes) - heaviest))
+        return max(lumps)
+
+    def variance(self, values: Floats) -> float:
+        """The variance of the weighted mean: that of independent runs, plus what each clustering adds to it."""
+        residuals = self.weights * (values - self.weights @ values)
+        total = independent = float(residuals @ residuals)
+        for codes in self.clusterings:
+            clusters = max(1 / self._cluster_weight(codes), 2)
+            widening = special.stdtrit(clusters - 1, TAIL) / special.stdtrit(self.n - 1, TAIL)
+            sums = np.bincount(codes, residuals)
+            total += max(0, sums @ sums * clusters / (clusters - 1) * widening**2 - independent)
+        return total
+
+    def fewest(self) -> float:
+        """How many independent observations there would be if the runs of every cluster agreed."""
+        return 1 / max([self.weights @ self.weights, *map(self._cluster_weight, self.clusterings)])
+
+    def _cluster_weight(self, codes: NDArray[np.intp]) -> float:
+        totals = np.bincount(codes, self.weights)
+        return float(totals @ totals)
+
+
+def rate(values: ArrayLike, sample: Sample, *, task_bound: bool = False) -> Estimate:
+    """The mean of values from 0 to 1. For independent, unweighted 0s and 1s the interval is Clopper and Pearson's.
+
+    `task_bound` is for a value that the task decides more than the fault does, such as a score.
+    """
+    shares = _checked(values, sample, 0, 1)
+    if not sample.n:
+        return Estimate()
+    limits = []
+    for unseen, level in ((0, TAIL), (1, 1 - TAIL)):
+        if np.all(shares == unseen):
+            limits.append(float(unseen))
+            continue
+        centre, variance, lump = _with_unseen(shares, sample, unseen, task_bound)
+        size = max(centre * (1 - centre) / variance, min(sample.fewest() + 1, 1 + 1 / lump))
+        limits.append(special.betaincinv(size * centre, size * (1 - centre), level))
+    found = sample.estimate(shares, *limits)
+    return Estimate(min(found.value, 1), found.low, min(found.high, 1), found.n, found.units)
+
+
+def mean(values: ArrayLike, sample: Sample, *, reach: float = 1, task_bound: bool = False) -> Estimate:
+    """The mean of values from 0 up. An unseen value may be as large as `reach`, or as the largest seen."""
+    amounts = _checked(values, sample, 0)
+    if not sample.n:
+        return Estimate()
+    limits = []
+    for unseen, level in ((0, TAIL), (max(reach, amounts.max()), 1 - TAIL)):
+        centre, variance, _ = _with_unseen(amounts, sample, unseen, task_bound)
+        if variance <= (centre * 1e-9) ** 2:
+            limits.append(centre)
+            continue
+        shape = max(centre**2 / variance, 1)
+        limits.append(special.gammaincinv(shape, level) * centre / shape)
+    return sample.estimate(amounts, *limits)
+
+
+def difference(changes: ArrayLike, sample: Sample, *, reach: tuple[float, float] | None = None) -> Estimate:
+    """The mean of paired changes, from the intervals of the rises and of the falls.
+
+    Changes lie between -1 and 1, unless `reach` says how large an unseen fall and an unseen rise may be.
+    """
+    values = _checked(changes, sample) if reach else _checked(changes, sample, -1, 1)
+    if not sample.n:
+        return Estimate()
+    falls, rises = np.maximum(-values, 0), np.maximum(values, 0)
+    if reach:
+        fall, rise = mean(falls, sample, reach=reach[0]), mean(rises, sample, reach=reach[1])
+    else:
+        fall, rise = rate(falls, sample), rate(rises, sample)
+    apart = sample.variance(falls), sample.variance(rises)
+    opposed = (sample.variance(values) - sum(apart)) / (2 * math.sqrt(math.prod(apart))) if all(apart) else 0
+    found = subtract(rise, fall, correlation=-min(max(opposed, 0), 1))
+    bound = math.inf if reach else 1
+    return sample.estimate(values, max(found.low, -bound), min(found.high, bound))
+
+
+def subtract(first: Estimate, second: Estimate, *, correlation: float = 0) -> Estimate:
+    """`first` less `second`, with the variances recovered from their intervals. It keeps the n of `first`."""
+
+    def margin(a: float, b: float) -> float:
+        return math.sqrt(a * a + b * b - 2 * correlation * a * b)
+
+    value = first.value - second.value
+    low = value - margin(first.value - first.low, second.high - second.value)
+    high = value + margin(first.high - first.value, second.value - second.low)
+    return Estimate(value, low, high, first.n, first.units)
+
+
+def divide(top: Estimate, bottom: Estimate) -> Estimate:
+    """`top` over a positive `bottom`, by Fieller's argument. The interval is unbounded if `bottom` may be 0."""
+    if not bottom.value > 0:
+        return Estimate(n=top.n, units=top.units)
+    if bottom.low <= 0:
+        return Estimate(top.value / bottom.value, -math.inf, math.inf, top.n, top.units)
+
+    def limit(end: float, side: int) -> float:
+        other = bottom.low if end * side > 0 else bottom.high
+        a, b = top.value - end, bottom.value - other
+        # The roots r of (top - r * bottom)² = a² + (r * b)², in a form that holds when b exceeds bottom.
+        root = math.sqrt(max((top.value * b) ** 2 + a * a * (bottom.value**2 - b * b), 0))
+        if end * side > 0:
+            return (top.value * bottom.value + side * root) / (bottom.value**2 - b * b)
+        return (top.value**2 - a * a) / (top.value * bottom.value - side * root) if end else 0.0
+
+    return Estimate(top.value / bottom.value, limit(top.low, -1), limit(top.high, 1), top.n, top.units)
+
+
+def paired_test(changes: ArrayLike, sample: Sample) -> float:
+    """The two-sided p of an exact sign test on each user task's net change: McNemar's, with one pair a task.
+
+    Where several faults repeat, they are tested in the same way and the larger p is given.
+    """
+    weighted = _checked(changes, sample) * sample.weights
+    if not sample.n:
+        return math.nan
+    found = []
+    for codes in (sample.units, *sample.clusterings):
+        net = np.bincount(codes, weighted).round(12)
+        up, down = int(np.sum(net > 0)), int(np.sum(net < 0))
+        found.append(2 * float(special.bdtr(min(up, down), up + down, 0.5)))
+    return min(max(found), 1)
+
+
+def placebo_test(events: ArrayLike, placebo: ArrayLike, tasks: ArrayLike, sample: Sample) -> float:
+    """The two-sided p that real and placebo faults cause an event equally often. `placebo` marks the placebo runs.
+
+    Within each task, the events that fall to real faults are then hypergeometric, and their sum has an exact law.
+    Runs of one user task or one fault may go together, so the sign test over those must agree: the larger p is given.
+    """
+    happened, real = _checked(events, sample, 0, 1), ~np.asarray(placebo, dtype=bool)
+    codes = np.unique(np.asarray(tasks), return_inverse=True)[1]
+    runs, hits, drawn = (np.bincount(codes, part).astype(int) for part in (np.ones(sample.n), happened, real))
+    if not np.any((drawn > 0) & (drawn < runs)):
+        return math.nan
+    law = reduce(np.convolve, map(_hypergeometric, runs, hits, drawn))
+    seen = int(happened[real].sum())
+    exact = 2 * min(law[: seen + 1].sum(), law[seen:].sum())
+    excess = (happened - (hits / runs)[codes])[real]
+    return min(max(float(exact), paired_test(excess, Sample(sample.units[real], sample.faults[real]))), 1)
+
+
+def _hypergeometric(runs: int, hits: int, drawn: int) -> Floats:
+    k = np.arange(hits + 1)
+    ways = special.gammaln([k + 1, hits - k + 1, drawn - k + 1, runs - hits - drawn + k + 1]).sum(axis=0)
+    chances = np.exp(ways.min() - ways)
+    return chances / chances.sum()
+
+
+def _with_unseen(values: Floats, sample: Sample, unseen: float, task_bound: bool) -> tuple[float, float, float]:
+    """The mean and its variance after adding an observation of `unseen`, and the weight that it was given."""
+    lump, seen = sample.unseen_weight(task_bound), float(sample.weights @ values)
+    centre = (seen + lump * unseen) / (1 + lump)
+    shift = (seen - centre) ** 2 * float(sample.weights @ sample.weights)
+    return centre, (sample.variance(values) + shift + (lump * (unseen - centre)) ** 2) / (1 + lump) ** 2, lump
+
+
+def _checked(values: ArrayLike, sample: Sample, low: float = -math.inf, high: float = math.inf) -> Floats:
+    numbers = np.asarray(values, dtype=float)
+    if numbers.shape != (sample.n,):
+        raise ValueError(f"There are {numbers.size} values for a sample of {sample.n}.")
+    if not np.all(np.isfinite(numbers) & (numbers >= low) & (numbers <= high)):
+        raise ValueError(f"Every value must be a finite number from {low} to {high}.")
+    return numbers
