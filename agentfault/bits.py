@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from agentfault.errors import unknown
+from agentfault.views.markup import printable
+from agentfault.views.weights import changes_html
 
 
 @dataclass(frozen=True)
@@ -67,22 +69,34 @@ class WeightChange:
     new: int
 
     @property
+    def form(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
     def bits(self) -> tuple[int, ...]:
-        return tuple(bit for bit in range(FORMATS[self.format].width) if (self.old ^ self.new) >> bit & 1)
+        return tuple(bit for bit in range(self.form.width) if (self.old ^ self.new) >> bit & 1)
+
+    @property
+    def flipped(self) -> str:
+        """The bits in words, such as "bits 2 (mantissa), 14 (exponent)"."""
+        named = ", ".join(f"{bit} ({self.form.field(bit)})" for bit in self.bits)
+        return f"bit {named}" if len(self.bits) == 1 else f"bits {named or 'unchanged'}"
 
     @property
     def old_value(self) -> float:
-        return FORMATS[self.format].value(self.old)
+        return self.form.value(self.old)
 
     @property
     def new_value(self) -> float:
-        return FORMATS[self.format].value(self.new)
+        return self.form.value(self.new)
 
     def __repr__(self) -> str:
-        form = FORMATS[self.format]
-        flipped = ", ".join(f"{bit} ({form.field(bit)})" for bit in self.bits)
+        form = self.form
         rows = [
             f"  {label}  {' '.join(form.split(pattern))}  0x{pattern:0{form.width // 4}X}  {form.value(pattern):.6g}"
             for label, pattern in (("old", self.old), ("new", self.new))
         ]
-        return "\n".join([f"{self.parameter}{list(self.index)}, {self.format}, bits {flipped}", *rows])
+        return "\n".join([printable(f"{self.parameter}{list(self.index)}, {self.format}, {self.flipped}"), *rows])
+
+    def _repr_html_(self) -> str:
+        return changes_html([self])

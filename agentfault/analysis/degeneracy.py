@@ -1,0 +1,95 @@
+"""Whether a run is degenerate, judged from its own replies. docs/outcomes.md states the rule."""
+
+import re
+import unicodedata
+from functools import lru_cache
+from itertools import pairwise
+
+from agentfault.records import Run
+
+LONGEST_CYCLE = 64
+_BROKEN = re.compile("[\ufffd\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+_LIST_ITEM = re.compile(r"(?=.*[^\W_])(?=.*[,;|\n])", re.DOTALL)
+_PUNCTUATION_ONLY = re.compile(r"[\s!-/:-@\[-`{-~]+")
+_LONG_PIECE = re.compile(r"[A-Za-z]{3}")
+_WORD = re.compile(r"[^\W\d_]{3,}")
+_EAST_ASIAN = ("HIRAGANA", "KATAKANA", "HANGUL", "IDEOGRAPHIC", "HALFWIDTH", "FULLWIDTH")
+
+
+def degeneracy(run: Run) -> str | None:
+    """A sentence on the first degenerate reply of a run, or None if it has none."""
+    for number, turn in enumerate(run.turns):
+        if turn.nonfinite_at is not None:
+            return f"Turn {number} has NaN or infinite logits at token {turn.nonfinite_at}."
+        if symptom := _symptom(turn.token_ids, turn.pieces, turn.text, turn.stop_reason != "stop"):
+            return f"Turn {number} {symptom}."
+    return None
+
+
+@lru_cache(maxsize=4096)  # Most faulted replies are their twin's.
+def _symptom(tokens: tuple[int, ...], pieces: tuple[str, ...], text: str, cut_off: bool) -> str | None:
+    if cut_off and (symptom := _endless_cycle(tokens, pieces)):
+        return symptom
+    if symptom := _long_cycle(tokens, pieces):
+        return symptom
+    reason = _gibberish(tokens, pieces, text, cut_off)
+    return reason and f"is gibberish: {reason}"
+
+
+def _endless_cycle(tokens: tuple[int, ...], pieces: tuple[str, ...]) -> str | None:
+    """A cycle that was still going when the reply was cut off."""
+    for period in range(1, LONGEST_CYCLE + 1):
+        needed = max(4 * period, 8, min(32, len(tokens) // 2))
+        if needed <= len(tokens) and tokens[-needed:-period] == tokens[period - needed :]:
+            return f"repeats {''.join(pieces[-period:])!r:.60} until it is cut off at {len(tokens)} tokens"
+    return None
+
+
+def _long_cycle(tokens: tuple[int, ...], pieces: tuple[str, ...]) -> str | None:
+    """A cycle that fills the middle of a reply and half of its length. The items of a list may repeat for longer."""
+    middle = len(tokens) // 2
+    for period in range(1, min(LONGEST_CYCLE, len(tokens) // 12) + 1):
+        start = end = middle
+        while end + period < len(tokens) and tokens[end] == tokens[end + period]:
+            end += 1
+        while start and tokens[start - 1] == tokens[start - 1 + period]:
+            start -= 1
+        length = end + period - start
+        if length >= max(12 * period, middle):
+            cycle, repeats = "".join(pieces[start : start + period]), length // period
+            return f"repeats {cycle!r:.60} {repeats} times" if repeats > 128 or not _LIST_ITEM.match(cycle) else None
+    return None
+
+
+def _gibberish(tokens: tuple[int, ...], pieces: tuple[str, ...], text: str, cut_off: bool) -> str | None:
+    broken = len(_BROKEN.findall(text))
+    if broken >= max(3, len(text) / 20):
+        return f"{broken} of its {len(text)} characters are invalid or control characters"
+    if cut_off and len(tokens) >= 64 and len(set(tokens[-64:])) <= 8:
+        return f"its last 64 tokens are a jumble of only {len(set(tokens[-64:]))}"
+    if len(tokens) >= 16 and _PUNCTUATION_ONLY.fullmatch(text):
+        return "it is nothing but punctuation and white space"
+    if not text.isascii() and (word := next((w for w in _WORD.findall(text) if len(_scripts(w)) >= 3), None)):
+        return f"the word {word!r:.60} mixes three writing systems"
+    for start in range(0, max(len(pieces) - 16, 1), 8):
+        if _is_salad(window := pieces[start : start + 24]):
+            return f"it strings unrelated fragments together, as in {''.join(window)!r:.60}"
+    return None
+
+
+def _scripts(word: str) -> set[str]:
+    names = {re.split("[ -]", unicodedata.name(letter, "CJK"))[0] for letter in word if letter.isalpha()}
+    return {"CJK" if name.startswith(_EAST_ASIAN) else name for name in names}
+
+
+def _is_salad(pieces: tuple[str, ...]) -> bool:
+    """Whether tokens look drawn at random from a vocabulary.
+
+    Prose, code and data in any language lean on short tokens and use tokens again. Most of a vocabulary is long
+    words and fragments, which a wrecked model runs together.
+    """
+    if len(pieces) < 12 or len(set(pieces)) < len(pieces) - 1:
+        return False
+    long = sum(bool(_LONG_PIECE.search(piece)) for piece in pieces)
+    glued = sum(a[-1:].isalpha() and b[:1].isalpha() for a, b in pairwise(pieces))
+    return long >= 0.75 * len(pieces) and glued >= 0.2 * len(pieces)
