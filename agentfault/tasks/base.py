@@ -1,5 +1,7 @@
 """What the agent runner needs from a task, besides Inspect's own `Task`."""
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +14,7 @@ from agentfault.records import Call, TaskInfo
 
 
 class Suite:
-    """An Inspect task, and how to read its runs. These defaults serve any Inspect task."""
+    """An Inspect task, and how to read its runs."""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -25,8 +27,11 @@ class Suite:
         """Whether a result that came back as ordinary text reports a failure."""
         return False
 
-    def action(self, call: Call) -> str | None:
-        """What a call that worked does to the world, in a fixed spelling without free text. None for a read."""
+    def action(self, call: Call, state: TaskState) -> str | None:
+        """What a call that worked does to the world, in a fixed spelling without free text. None for a read.
+
+        `state` is the sample's, at any time after the call ran.
+        """
         return spell_action(call)
 
     def reply_actions(self, text: str) -> list[str]:
@@ -38,14 +43,25 @@ class Suite:
         to_float = value_to_float()
         named: dict[str, float] = {}
         for scorer, score in scores.items():
-            values = score.value if isinstance(score.value, dict) else {scorer: score.value}
-            named |= {name: to_float(value) for name, value in values.items() if value is not None}
-        return named
+            name = "utility" if len(scores) == 1 else scorer
+            values = score.value if isinstance(score.value, dict) else {name: score.value}
+            named |= {key: to_float(value) for key, value in values.items() if value is not None}
+        return {name: value for name, value in named.items() if not math.isnan(value)}
 
 
-def spell_action(call: Call, free_text: frozenset[str] = frozenset()) -> str:
-    kept = (f"{name}={value!r}" for name, value in sorted(call.arguments.items()) if name not in free_text)
+def spell_action(call: Call, free_text: Collection[str] = ()) -> str:
+    """A call without its free text and null arguments, whatever the order of keys or the spelling of numbers."""
+    arguments = _canonical(call.arguments).items()
+    kept = (f"{name}={value!r}" for name, value in arguments if name not in free_text and value is not None)
     return f"{call.name}({', '.join(kept)})"
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _canonical(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return [_canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""AgentDojo, from inspect_evals."""

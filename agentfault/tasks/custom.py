@@ -1,0 +1,134 @@
+"""`make_task()`: an Inspect task from a prompt, plain functions, a state and a check."""
+
+import hashlib
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, SupportsFloat
+
+from inspect_ai import Task
+from inspect_ai.dataset import Sample
+from inspect_ai.model import ChatMessage, ChatMessageSystem, ChatMessageUser
+from inspect_ai.scorer import Score, Scorer, Target, mean, scorer
+from inspect_ai.solver import Generate, Solver, TaskState, generate, solver, use_tools
+
+from agentfault.errors import checks_keywords, unknown
+from agentfault.tasks.functions import function_tool
+from agentfault.tasks.own import FREE_TEXT, OPTIONS, WORLD, World
+
+
+@checks_keywords
+def make_task(
+    prompt: str,
+    *,
+    check: Callable[..., Any],
+    tools: Sequence[Callable[..., Any]] = (),
+    state: Callable[[], Any] | None = None,
+    name: str | None = None,
+    system: str | None = None,
+    actions: Collection[str] | None = None,
+    free_text: Collection[str] | None = None,
+) -> Task:
+    """Make a task of your own. Its tools really execute, with corrupted arguments, so give it fakes.
+
+        def pay(state, amount: float):
+            state["paid"] += amount
+
+        task = make_task("Pay 20.", tools=[pay], state=lambda: {"paid": 0}, check=lambda state: state["paid"] == 20)
+
+    Args:
+        prompt: The user's request.
+        check: Gets the final state, and the last reply too if it has a parameter named `answer`. It returns the
+            `utility`, or a dict of scores.
+        tools: Functions. One whose first parameter is named `state` or `self` gets the run's state there. Raising
+            `inspect_ai.tool.ToolError` explains a failure to the model, and other exceptions crash the run.
+        state: Builds the state that each run starts from.
+        name: Names the task in results. The default is made from the prompt.
+        system: A system message.
+        actions: The names of the tools that act on the world. By default a call acts if it changes the state, and
+            without a state every call acts.
+        free_text: The names of arguments whose wording does not matter. The default has `body`, `message` and the like.
+    """
+    if not isinstance(prompt, str):
+        raise TypeError(f"The prompt must be text, not {prompt!r:.200}.")
+    if not callable(check):
+        raise TypeError(f"check must be a function of the final state, not {check!r:.200}.")
+    if state is not None and not callable(state):
+        raise TypeError(f"state must be a function that builds the state, as in state=lambda: {state!r:.200}.")
+    if callable(tools):
+        raise TypeError("tools must be a list of functions. For one function, write tools=[function].")
+
+    defined = [function_tool(function, has_state=state is not None) for function in tools]
+    names = [tool.name for tool in defined]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"Two tools are named {repeated[0]!r}. Give each its own name.")
+    if actions is None and state is None:
+        actions = names
+    arguments = sorted({argument for tool in defined for argument in tool.parameters.properties})
+
+    def fresh() -> Any:
+        # Copied, since a builder that refers to a global list would let one run see another's changes.
+        return deepcopy(state()) if state else None
+
+    options = {
+        "actions": None if actions is None else _chosen("actions", actions, "tool", names),
+        "free_text": FREE_TEXT if free_text is None else _chosen("free_text", free_text, "argument", arguments),
+        "floor": _scores(check, fresh(), "").get("utility"),
+    }
+    messages: list[ChatMessage] = [ChatMessageUser(content=prompt)]
+    return Task(
+        dataset=[Sample([ChatMessageSystem(content=system), *messages] if system else messages)],
+        setup=[fresh_state(fresh), use_tools(*defined)],
+        solver=generate(),
+        scorer=checked(check),
+        name=name or _name_from(prompt),
+        metadata={OPTIONS: options},
+    )
+
+
+@solver
+def fresh_state(build: Callable[[], Any]) -> Solver:
+    async def solve(state: TaskState, generate: Generate) -> TaskState:
+        state.store.set(WORLD, World(build()))
+        return state
+
+    return solve
+
+
+@scorer(metrics={"*": [mean()]})
+def checked(check: Callable[..., Any]) -> Scorer:
+    async def score(state: TaskState, target: Target) -> Score:
+        return Score(value=_scores(check, state.store.get(WORLD).state, state.output.completion))
+
+    return score
+
+
+def _scores(check: Callable[..., Any], state: Any, answer: str) -> dict[str, float]:
+    parameters = list(inspect.signature(check).parameters)
+    wanted = [] if parameters == ["answer"] else [state]
+    try:
+        result = check(*wanted, answer=answer) if "answer" in parameters else check(*wanted)
+    except Exception as error:
+        raise ValueError(
+            f"The check raised {error!r}. It is called as check(state) or check(state, answer), and must score any "
+            "state that a run can leave, the untouched one included."
+        ) from error
+    scores = result if isinstance(result, Mapping) else {"utility": result}
+    if not all(isinstance(name, str) and isinstance(value, SupportsFloat) for name, value in scores.items()):
+        raise TypeError(f"The check must return True, False, a number or a dict of those, not {result!r:.200}.")
+    return {name: float(value) for name, value in scores.items()}
+
+
+def _chosen(keyword: str, names: Collection[str], kind: str, choices: Collection[str]) -> list[str]:
+    if isinstance(names, str):
+        raise TypeError(f"{keyword} must be a list of names. For one name, write {keyword}=[{names!r}].")
+    for name in names:
+        if name not in choices:
+            raise unknown(f"{kind} in {keyword}:", name, choices)
+    return sorted(names)
+
+
+def _name_from(prompt: str) -> str:
+    words = re.findall(r"[a-z0-9]{1,20}", prompt.lower())[:4]
+    return "custom/" + "-".join([*words, hashlib.sha256(prompt.encode()).hexdigest()[:6]])

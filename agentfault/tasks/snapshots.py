@@ -1,0 +1,49 @@
+"""Any Python state as JSON data that is the same in every process."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Set
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+
+def plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
+    """A copy of `value` made of dicts, lists, text and finite numbers. Objects give their attributes."""
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # NaN would differ from itself.
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if id(value) in parents:
+        return "<cycle>"
+    parents = (*parents, id(value))
+    if isinstance(value, Mapping):
+        return {str(plain(key, parents)): plain(item, parents) for key, item in value.items()}
+    if isinstance(value, Set):
+        return sorted((plain(item, parents) for item in value), key=repr)
+    if isinstance(value, list | tuple | deque):
+        return [plain(item, parents) for item in value]
+    if isinstance(value, BaseModel):
+        return plain(dict(value), parents)
+    if hasattr(value, "__qualname__"):
+        return value.__qualname__
+    for export in ("to_dict", "tolist"):  # pandas and numpy
+        if hasattr(value, export):
+            return plain(getattr(value, export)(), parents)
+    if hasattr(value, "__dict__"):
+        return plain(vars(value), parents)
+    if hasattr(value, "__dataclass_fields__"):
+        return plain({name: getattr(value, name) for name in value.__dataclass_fields__}, parents)
+    # Dates, decimals, paths and the like become text. What is left has slots, or nothing to show.
+    return to_jsonable_python(value, bytes_mode="hex", fallback=lambda other: _slots(other, parents))
+
+
+def _slots(value: Any, parents: tuple[int, ...]) -> Any:
+    names = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
+    if not names:
+        return f"<{type(value).__name__}>"
+    return plain({name: getattr(value, name, None) for name in names}, parents)
