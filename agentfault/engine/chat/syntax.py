@@ -60,18 +60,19 @@ class Tagged(Syntax):
         return "\n".join(part.strip() for part in outside if part.strip()) if calls else text, calls
 
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
-        """Where each call lies. One that is left open ends where the next begins."""
+        """Where each call lies. One that lacks a tag reaches to its neighbour on that side."""
         end = 0
         while tag := _TAG.search(text, end):
+            start = tag.start()
             if tag[0] == CLOSE:
-                end = tag.end()
+                start, end = end, tag.end()
             elif (body := self.body.match(text, tag.end())) and text.startswith(CLOSE, body.end()):
                 end = body.end() + len(CLOSE)
             elif following := _TAG.search(text, tag.end()):
                 end = following.end() if following[0] == CLOSE else following.start()
             else:
                 end = len(text)
-            yield tag.start(), end
+            yield start, end
 
     def _call(self, raw: str, schemas: Schemas) -> Call | str:
         """The call in `raw`, or what is wrong with it."""
@@ -106,8 +107,12 @@ class TaggedXml(Tagged):
     sample = f"{OPEN}<function=probe><parameter=key>value</parameter></function>{CLOSE}"
     usage = f"{OPEN}\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n{CLOSE}"
     legible_name = re.compile(r"<function=([\w.-]{1,64})>")
-    _parameter = re.compile(r"<parameter=([^<>\n]++)>((?:[^<]++|<(?!/parameter>|parameter=))*+)</parameter>")
-    body = re.compile(rf"\s*+<function=(?P<name>[^<>\n]++)>(?:\s*+{_parameter.pattern})*+\s*+</function>\s*+")
+    _NAME = r"[^<>\n]++"
+    _VALUE = r"(?:[^<]++|<(?!/parameter>|parameter=))*+"
+    _parameter = re.compile(f"<parameter=({_NAME})>({_VALUE})</parameter>")
+    body = re.compile(
+        rf"\s*+<function=(?P<name>{_NAME})>(?:\s*+<parameter={_NAME}>{_VALUE}</parameter>)*+\s*+</function>\s*+"
+    )
 
     def read(self, body: str, schemas: Schemas) -> tuple[str, dict[str, Any]]:
         strict_json.check(body)
