@@ -54,8 +54,13 @@ def resolve_tasks(spec: Any) -> list[Case]:
     """The cases of a task name, a suite name, an Inspect task, a case or a list of these: in order, each once."""
     found: dict[str, Case] = {}
     for case in _cases(spec, {}):
-        if found.setdefault(case.name, case).sample != case.sample or found[case.name].suite.task is not case.suite.task:
-            raise ValueError(f"Two different tasks are named {case.name!r}. Give each its own name, or each sample an id.")
+        if (
+            found.setdefault(case.name, case).sample != case.sample
+            or found[case.name].suite.task is not case.suite.task
+        ):
+            raise ValueError(
+                f"Two different tasks are named {case.name!r}. Give each its own name, or each sample an id."
+            )
     if not found:
         raise ValueError("No task was given. list_tasks() has the names to choose from.")
     return list(found.values())

@@ -8,7 +8,6 @@ from copy import deepcopy
 from functools import cache
 from typing import Any
 
-
 from inspect_ai import Task
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessageAssistant

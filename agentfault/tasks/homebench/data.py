@@ -121,4 +121,6 @@ def _gold(output: str) -> str:
 def _group(kind: str) -> str:
     if kind.endswith("mix"):
         return "mixed"
-    return ("valid" if kind.endswith("normal") else "invalid") + ("-multiple" if kind.startswith("multi") else "-single")
+    return ("valid" if kind.endswith("normal") else "invalid") + (
+        "-multiple" if kind.startswith("multi") else "-single"
+    )
