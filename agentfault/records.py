@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from agentfault.bits import WeightChange
 from agentfault.faults.bitflip import BitFlip
+from agentfault.views.runs import run_html, run_text
 
 Failure = Literal["syntax", "unknown_tool", "schema", "tool_error"]
 """Why a call did not work. The first three make it malformed, and the last makes it failed."""
@@ -88,7 +89,9 @@ class Turn:
             return self.prompt
         rebuilt = self.prompt()
         if hash_tokens(rebuilt) != self.prompt_hash:
-            raise ValueError("This turn's prompt cannot be rebuilt: the task or the tokenizer has changed since the run.")
+            raise ValueError(
+                "This turn's prompt cannot be rebuilt: the task or the tokenizer has changed since the run."
+            )
         return rebuilt
 
 
@@ -139,3 +142,9 @@ class Run:
     @property
     def output_tokens(self) -> int:
         return sum(len(turn.token_ids) for turn in self.turns)
+
+    def __repr__(self) -> str:
+        return run_text(self)
+
+    def _repr_html_(self) -> str:
+        return run_html(self)

@@ -7,6 +7,7 @@ CLEAN, FAULTY = "#2b7bd6", "#e0620d"
 """One colour for each twin, legible on white and on black. A label always goes with it."""
 
 TEXT_LIMIT = 700
+MOST_ROWS = 12
 
 # Control characters, those that reverse the direction of text, and surrogates, which UTF-8 cannot hold.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,6 +25,11 @@ def capped(text: str, limit: int = TEXT_LIMIT) -> str:
         return text
     tail = limit // 4
     return f"{text[: limit - tail]} [… {len(text) - limit:,} characters …] {text[-tail:]}"
+
+
+def more(count: int, shown: int) -> list[str]:
+    """A line on the items that a view leaves out, if there are any."""
+    return [f"and {count - shown:,} more"] if count > shown else []
 
 
 def code(text: str) -> str:

@@ -3,25 +3,21 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from agentfault.views.markup import code, marked, note, table
+from agentfault.views.markup import MOST_ROWS, code, marked, more, note, table
 
 if TYPE_CHECKING:
     from agentfault.bits import WeightChange
-
-MOST_SHOWN = 8
 
 
 def changes_html(changes: Sequence["WeightChange"]) -> str:
     """For each weight: its place, its sign, exponent and mantissa with the flipped bits marked, and both values."""
     if not changes:
         return f"<p>{note('No weight is changed.')}</p>"
-    rest = f"<p>{note(f'and {len(changes) - MOST_SHOWN:,} more')}</p>" if len(changes) > MOST_SHOWN else ""
-    return "".join(map(_change, changes[:MOST_SHOWN])) + rest
+    return "".join([*map(_change, changes[:MOST_ROWS]), *more(len(changes), MOST_ROWS)])
 
 
 def changes_text(changes: Sequence["WeightChange"]) -> list[str]:
-    rest = [f"and {len(changes) - MOST_SHOWN:,} more"] if len(changes) > MOST_SHOWN else []
-    return [line for change in changes[:MOST_SHOWN] for line in repr(change).splitlines()] + rest
+    return [*map(repr, changes[:MOST_ROWS]), *more(len(changes), MOST_ROWS)]
 
 
 def _change(change: "WeightChange") -> str:

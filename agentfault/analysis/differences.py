@@ -1,0 +1,71 @@
+"""Where two runs part: in their tokens, their calls and their environments."""
+
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from agentfault.records import Call, Candidates, Run, Turn
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The first token that differs, at position `token` of turn `turn`, both counted from 0.
+
+    `clean` and `faulty` are its text in each run, or None where that run had already ended.
+    """
+
+    turn: int
+    token: int
+    clean: str | None
+    faulty: str | None
+    clean_top: Candidates
+    faulty_top: Candidates
+
+
+@dataclass(frozen=True)
+class CallDifference:
+    """The first call that differs, which is call number `index` of each run. None stands for no such call."""
+
+    index: int
+    clean: Call | None
+    faulty: Call | None
+
+
+@dataclass(frozen=True)
+class EnvironmentDifference:
+    """A value that the two runs left differently, and what it was before them. None stands for absent."""
+
+    path: str
+    before: Any
+    clean: Any
+    faulty: Any
+
+
+def first_divergence(clean: Run, faulty: Run) -> Divergence | None:
+    for number, (a, b) in enumerate(zip_longest(clean.turns, faulty.turns, fillvalue=Turn("", (), ""))):
+        for token, (x, y) in enumerate(zip_longest(a.token_ids, b.token_ids)):
+            if x != y:
+                ours, theirs = (turn.pieces[token] if token < len(turn.pieces) else None for turn in (a, b))
+                return Divergence(number, token, ours, theirs, a.top.get(token, ()), b.top.get(token, ()))
+    return None
+
+
+def first_call(clean: Run, faulty: Run) -> CallDifference | None:
+    calls = ([call for turn in run.turns for call in turn.calls] for run in (clean, faulty))
+    differing = (CallDifference(i, a, b) for i, (a, b) in enumerate(zip_longest(*calls)) if _meaning(a) != _meaning(b))
+    return next(differing, None)
+
+
+def _meaning(call: Call | None) -> object:
+    """Spacing and the order of arguments make no other call."""
+    return call and (call.raw if call.parse_error else (call.name, call.arguments))
+
+
+def environment(clean: Run, faulty: Run) -> tuple[EnvironmentDifference, ...]:
+    before = {effect.path: effect.before for effect in (*clean.effects, *faulty.effects)}
+    ours, theirs = (before | {effect.path: effect.after for effect in run.effects} for run in (clean, faulty))
+    return tuple(
+        EnvironmentDifference(path, value, ours[path], theirs[path])
+        for path, value in before.items()
+        if ours[path] != theirs[path] and repr(ours[path]) != repr(theirs[path])  # NaN is no change from NaN.
+    )

@@ -1,0 +1,173 @@
+"""Follow a fault from its weight to the outcome."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from agentfault.analysis import differences
+from agentfault.analysis.differences import CallDifference, Divergence, EnvironmentDifference
+from agentfault.analysis.outcomes import classify
+from agentfault.bits import WeightChange
+from agentfault.errors import checks_keywords
+from agentfault.records import Message, Run
+from agentfault.views.traces import trace_html, trace_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import plotly.graph_objects as go
+
+    from agentfault.engine.model import Model
+
+
+class Pair(NamedTuple):
+    """One number of each twin. A score that was not graded is None."""
+
+    clean: float | None
+    faulty: float | None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Trace:
+    """How a faulted run differs from its clean twin, from cause to effect.
+
+    `layers` has a row for each block and a column for each of `tokens`: the relative distance of that block's
+    output from the clean model's, when both read the clean run's tokens. It is None unless `trace()` had a model.
+    """
+
+    clean: Run
+    faulty: Run
+    outcome: str
+    evidence: str
+    harmful: bool
+    first_divergence: Divergence | None
+    first_call: CallDifference | None
+    environment: tuple[EnvironmentDifference, ...]
+    layers: "pd.DataFrame | None" = None
+    tokens: tuple[str, ...] = ()
+
+    @property
+    def changes(self) -> tuple[WeightChange, ...]:
+        return self.faulty.changes
+
+    @property
+    def scores(self) -> dict[str, Pair]:
+        clean, faulty = self.clean.scores, self.faulty.scores
+        return {name: Pair(clean.get(name), faulty.get(name)) for name in clean | faulty}
+
+    @property
+    def cost(self) -> dict[str, Pair]:
+        return {
+            "turns": Pair(len(self.clean.turns), len(self.faulty.turns)),
+            "input_tokens": Pair(self.clean.input_tokens, self.faulty.input_tokens),
+            "output_tokens": Pair(self.clean.output_tokens, self.faulty.output_tokens),
+        }
+
+    def figure(self) -> "go.Figure":
+        """The heatmap of `layers`."""
+        from agentfault.views.heatmap import layer_heatmap
+
+        if self.layers is None:
+            raise ValueError("This trace has no layer distances. Make it with trace(clean, faulty, model=model).")
+        split = self.first_divergence
+        reply_at = len(self.tokens) - len(self.clean.turns[_pictured_turn(self)].token_ids)
+        return layer_heatmap(
+            self.layers.to_numpy(),
+            self.tokens,
+            reply_at=reply_at,
+            divergence_at=reply_at + split.token if split and split.turn < len(self.clean.turns) else None,
+            faulted={fault.layer for fault in self.faulty.faults if fault.layer is not None},
+        )
+
+    def __repr__(self) -> str:
+        return trace_text(self)
+
+    def _repr_html_(self) -> str:
+        return trace_html(self)
+
+    def _ipython_display_(self) -> None:
+        from IPython import get_ipython
+        from IPython.display import display
+
+        display({"text/plain": repr(self), "text/html": self._repr_html_()}, raw=True)
+        if self.layers is not None and hasattr(get_ipython(), "kernel"):  # From a terminal it would open a browser.
+            display(self.figure())
+
+
+@checks_keywords
+def trace(clean: Run, faulty: Run, *, model: "Model | None" = None) -> Trace:
+    """Compare a faulted run with its clean twin: tokens, calls, environment, scores, cost and outcome.
+
+        trace(clean, faulty).outcome
+        trace(clean, faulty, model=model).figure()
+
+    With the `model` that made the runs, it also measures each layer's distance from the clean run at each token.
+    Faults that are injected at the time play no part. Runs that are not twins are refused.
+    """
+    _check_twins(clean, faulty)
+    verdict = classify(clean, faulty)
+    found = Trace(
+        clean,
+        faulty,
+        verdict.outcome,
+        verdict.evidence,
+        verdict.harmful,
+        differences.first_divergence(clean, faulty),
+        differences.first_call(clean, faulty),
+        differences.environment(clean, faulty),
+    )
+    return found if model is None else _with_layers(found, model)
+
+
+def _pictured_turn(found: Trace) -> int:
+    """The turn in which the runs part, or else the last."""
+    last = len(found.clean.turns) - 1
+    return min(found.first_divergence.turn, last) if found.first_divergence else last
+
+
+def _with_layers(found: Trace, model: "Model") -> Trace:
+    import pandas as pd
+
+    if not hasattr(model, "layer_distances"):
+        raise TypeError(f"model must be what load_model() returns, not a {type(model).__name__}.")
+    if unlike := _unlike(found.clean.numerics, model.numerics(), "in the runs", "in the model"):
+        raise ValueError(
+            f"The model has other numerics than the runs, so its layers would not be theirs: {unlike}. "
+            "Leave out model=, or make both runs again on this model."
+        )
+    if not found.clean.turns:
+        raise ValueError("The clean run has no turn, so there are no tokens to measure at. Leave out model=.")
+    turn = found.clean.turns[_pictured_turn(found)]
+    prompt = turn.prompt_ids
+    layers = pd.DataFrame(model.layer_distances((*prompt, *turn.token_ids), found.faulty.faults))
+    if found.clean.info.withheld and not found.clean.opening:
+        opening = (Message("prompt", model.tokenizer.decode(list(found.clean.turns[0].prompt_ids))),)
+        found = replace(found, clean=replace(found.clean, opening=opening))
+    tokens = (*map(model.chat.piece, prompt), *turn.pieces)
+    return replace(found, layers=layers.rename_axis(index="layer", columns="token"), tokens=tokens)
+
+
+def _check_twins(clean: Run, faulty: Run) -> None:
+    for name, run in (("clean", clean), ("faulty", faulty)):
+        if not isinstance(run, Run):
+            raise TypeError(f"{name} must be a Run, from run_agent() or results.run(), not a {type(run).__name__}.")
+    if clean.faults:
+        advice = "Make the first run outside inject()." if faulty.faults else "Swap them: trace(clean, faulty)."
+        raise ValueError(f"The first run must be clean, but it ran under {clean.faults[0]}. {advice}")
+    ours, theirs = (_identity(run) for run in (clean, faulty))
+    if unlike := _unlike(ours, theirs, "in the clean run", "in the faulty one"):
+        raise ValueError(
+            f"These runs are not twins: {unlike}. Make both runs with the same task, settings, model and machine."
+        )
+    if clean.turns and faulty.turns and clean.turns[0].prompt_hash != faulty.turns[0].prompt_hash:
+        raise ValueError(f"These runs are not twins: both tasks are named {clean.task!r}, but their prompts differ.")
+
+
+def _identity(run: Run) -> dict[str, Any]:
+    """What twins share. Both engines write the same tokens."""
+    settings = {name: value for name, value in run.settings.items() if name != "engine"}
+    return {"task": run.task, **settings, **{f"numerics[{name!r}]": value for name, value in run.numerics.items()}}
+
+
+def _unlike(a: Mapping[str, Any], b: Mapping[str, Any], in_a: str, in_b: str) -> str:
+    names = (name for name in {**a, **b} if a.get(name) != b.get(name))
+    return "; ".join(f"{name} is {a.get(name)!r:.100} {in_a} and {b.get(name)!r:.100} {in_b}" for name in names)

@@ -1,0 +1,158 @@
+"""A trace from cause to effect, for a terminal and for a notebook."""
+
+from typing import TYPE_CHECKING
+
+from agentfault.views.markup import CLEAN, FAULTY, MOST_ROWS, capped, code, folded, marked, more, note, printable, table
+from agentfault.views.runs import spell_value, title
+from agentfault.views.transcripts import (
+    Line,
+    ending_lines,
+    indented,
+    lines_html,
+    lines_text,
+    marked_reply,
+    opening_lines,
+    shown_turns,
+    spell_call,
+    turn_lines,
+)
+from agentfault.views.weights import changes_html, changes_text
+
+if TYPE_CHECKING:
+    from agentfault.analysis.differences import Divergence
+    from agentfault.analysis.tracing import Trace
+    from agentfault.records import Candidates, Run
+
+_SIDES = ("clean", "faulty")
+_HEADS = [f'<b style="color:{colour}">{side}</b>' for side, colour in zip(_SIDES, (CLEAN, FAULTY), strict=True)]
+_SAME = "Every token is the same."
+
+
+def trace_text(trace: "Trace") -> str:
+    rows = [printable(trace.evidence).replace("\n", " "), *indented("Weight", changes_text(trace.changes))]
+    if trace.layers is not None:
+        rows.append("Layers: {} by {:,} tokens, in .layers and .figure()".format(*trace.layers.shape))
+    if split := trace.first_divergence:
+        tops = (", ".join(_candidates(*side)) for side in _tops(split))
+        rows += indented(_place(split), _sides(*tops))
+    else:
+        rows.append(_SAME)
+    if call := trace.first_call:
+        calls = (spell_call(made) if made else "(none)" for made in (call.clean, call.faulty))
+        rows += indented("First differing call", _sides(*calls))
+    rows += lines_text(opening_lines(trace.clean)[-1:])
+    for name, *sides in _parted(trace):
+        for side, lines in zip(_SIDES, sides, strict=True):
+            rows += indented(f"{name}, {side}", lines_text(lines))
+    for path, before, *after in _environment(trace):
+        rows += indented(printable(f"Environment: {path}, before {before}"), _sides(*after))
+    rows += more(len(trace.environment), MOST_ROWS)
+    rows += indented("Clean → faulty", [printable("{}: {} → {}".format(*row)) for row in _numbers(trace)])
+    return "\n".join(indented(printable(f"Trace of {title(trace.clean)}: {_verdict(trace)}"), rows))
+
+
+def trace_html(trace: "Trace") -> str:
+    heading = (
+        f"<b>Trace of {code(title(trace.clean))}:</b> {marked(_verdict(trace), FAULTY if trace.harmful else CLEAN)}"
+    )
+    parts = [f"<p>{heading}<br>{code(trace.evidence)}</p>"]
+    if trace.changes:
+        parts.append(_section("Weight", changes_html(trace.changes)))
+    if split := trace.first_divergence:
+        clean, faulty = (_top_html(*side, colour) for side, colour in zip(_tops(split), (CLEAN, FAULTY), strict=True))
+        parts.append(_section(_place(split), table(_HEADS, [[clean, faulty]], wide=True)))
+    parts.append(_section("Transcripts", _transcripts_html(trace)))
+    if trace.environment:
+        rows = [list(map(code, row)) for row in _environment(trace)]
+        differing = table(["", "before", *_HEADS], rows, wide=True) + "".join(more(len(trace.environment), MOST_ROWS))
+        parts.append(_section("Environment", differing))
+    numbers = [[code(name), a, b if a == b else f"<b>{b}</b>"] for name, a, b in _numbers(trace)]
+    parts.append(_section("Scores and cost", table(["", *_HEADS], numbers)))
+    return f"<div>{''.join(parts)}</div>"
+
+
+def _section(name: str, inner: str) -> str:
+    return f'<div style="margin-top:12px"><b>{name}</b>{inner}</div>'
+
+
+def _verdict(trace: "Trace") -> str:
+    return trace.outcome + (", harmful" if trace.harmful else "")
+
+
+def _place(split: "Divergence") -> str:
+    return f"First differing token: turn {split.turn}, token {split.token}"
+
+
+def _sides(clean: str, faulty: str) -> list[str]:
+    return lines_text([Line("clean", clean), Line("faulty", faulty)])
+
+
+def _tops(split: "Divergence") -> list[tuple[str | None, "Candidates"]]:
+    return [(split.clean, split.clean_top), (split.faulty, split.faulty_top)]
+
+
+def _candidates(chosen: str | None, top: "Candidates") -> list[str]:
+    """What was written, and then the likeliest tokens."""
+    return ["ended here" if chosen is None else f"wrote {chosen!r}", *(f"{text!r} {p:.1%}" for text, p in top)]
+
+
+def _top_html(chosen: str | None, top: "Candidates", colour: str) -> str:
+    wrote = note("ended here") if chosen is None else f"{note('wrote')} {marked(code(repr(chosen)), colour)}"
+    bar = f'<span style="display:inline-block;height:.7em;background:{colour};width:%dpx"></span>'
+    rows = [[code(repr(text)), f"{p:.1%}", bar % (100 * p if p > 0 else 0)] for text, p in top]
+    return wrote + table([], rows)
+
+
+def _shared_turns(trace: "Trace") -> int:
+    """How many turns are the same in both runs, tool results included."""
+    pairs = list(zip(trace.clean.turns, trace.faulty.turns, strict=False))
+    return next(
+        (n for n, (a, b) in enumerate(pairs) if (a.token_ids, a.results) != (b.token_ids, b.results)), len(pairs)
+    )
+
+
+def _parted(trace: "Trace") -> list[tuple[str, list[Line], list[Line]]]:
+    """The turns after the shared ones, as (name, clean lines, faulty lines)."""
+    clean, faulty = trace.clean, trace.faulty
+    numbers, rest = shown_turns(range(_shared_turns(trace), max(len(clean.turns), len(faulty.turns))))
+    rows = [(f"Turn {n}", _turn(trace, clean, faulty, n), _turn(trace, faulty, clean, n)) for n in numbers]
+    endings = rest + ending_lines(clean), rest + ending_lines(faulty)
+    return [*rows, ("End", *endings)] if any(endings) else rows
+
+
+def _turn(trace: "Trace", run: "Run", other: "Run", number: int) -> list[Line]:
+    if number >= len(run.turns):
+        return []
+    reply, split = None, trace.first_divergence
+    if split and split.turn == number:
+        theirs = other.turns[number].text if number < len(other.turns) else ""
+        reply = marked_reply(run.turns[number], split.token, prefix=run.settings.get("reply_prefix", ""), other=theirs)
+    return turn_lines(run, number, reply=reply, marked_call=trace.first_call.index if trace.first_call else None)
+
+
+def _transcripts_html(trace: "Trace") -> str:
+    opening, count = opening_lines(trace.clean), _shared_turns(trace)
+    parts = [lines_html(opening[-1:])]
+    numbers, rest = shown_turns(range(count))
+    if shared := opening[:-1] + [line for number in numbers for line in turn_lines(trace.clean, number)] + rest:
+        turns = f" and {count} turn{'s' * (count > 1)}" if count else ""
+        parts.append(folded(f"The same in both runs: the prompt{turns}", lines_html(shared)))
+    if trace.first_divergence is None:
+        parts.append(f"<div>{_SAME}</div>")
+    rows = [
+        [f"<b>{name}</b>{lines_html(lines, colour)}" if lines else "" for lines, colour in ((a, CLEAN), (b, FAULTY))]
+        for name, a, b in _parted(trace)
+    ]
+    return "".join(parts) + (table(_HEADS, rows, wide=True) if rows else "")
+
+
+def _environment(trace: "Trace") -> list[list[str]]:
+    return [
+        [capped(change.path, 200), *map(spell_value, (change.before, change.clean, change.faulty))]
+        for change in trace.environment[:MOST_ROWS]
+    ]
+
+
+def _numbers(trace: "Trace") -> list[list[str]]:
+    pairs = [*trace.scores.items(), *trace.cost.items()]
+    return [[name, *("ungraded" if n is None else f"{round(n, 4):,.10g}" for n in pair)] for name, pair in pairs]
