@@ -1,0 +1,10 @@
+"""Registers the provider `agentfault/<model>`. Inspect imports this in every process, so it must stay light."""
+
+from inspect_ai.model import ModelAPI, modelapi
+
+
+@modelapi(name="agentfault")
+def agentfault() -> type[ModelAPI]:
+    from agentfault.agents.standalone import NamedProvider
+
+    return NamedProvider

@@ -1,0 +1,116 @@
+"""One run while it is inside Inspect, and the record that it leaves."""
+
+import asyncio
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from inspect_ai._util.exception import TerminateSampleError
+from inspect_ai.event import ToolEvent
+from inspect_ai.log import EvalSample, transcript
+from inspect_ai.solver import Generate, TaskState, chain
+from inspect_ai.solver._task_state import sample_state, set_sample_state
+from inspect_ai.util import LimitExceededError
+
+from agentfault.agents.agent import Agent, Exchange
+from agentfault.agents.effects import diff
+from agentfault.agents.messages import call_id, result_text
+from agentfault.agents.provider import solving
+from agentfault.bits import WeightChange
+from agentfault.records import Call, Effect, Run, ToolResult, Turn
+from agentfault.tasks.base import Case
+
+
+@dataclass(eq=False)
+class Episode:
+    """`agent` at work on `case`. It begins once it is `admitted`."""
+
+    case: Case
+    agent: Agent
+    admitted: asyncio.Event = field(default_factory=asyncio.Event, init=False)
+    _turns: list[Turn] = field(default_factory=list, init=False)
+    _actions: list[str] = field(default_factory=list, init=False)
+    _effects: tuple[Effect, ...] = field(default=(), init=False)
+    _crash: str | None = field(default=None, init=False)
+    _state: TaskState = field(init=False)
+
+    async def solve(self, state: TaskState, generate: Generate) -> TaskState:
+        """The task's own set-up and solver, between two snapshots. A tool's exception ends them, to be scored."""
+        await self.admitted.wait()
+        solving.set(self.agent)
+        suite = self.case.suite
+        if suite.task.setup:
+            state = await chain(suite.task.setup)(state, generate)
+        before = suite.snapshot(state)
+        try:
+            if not state.completed:
+                state = await suite.task.solver(state, generate)
+                set_sample_state(state)
+        except (LimitExceededError, TerminateSampleError):
+            raise
+        except Exception as error:
+            if self.agent.failure or not any(event.failed for event in _tool_events()):
+                raise
+            self._crash = f"{type(error).__name__}: {error}"
+        finally:
+            self._state = state = sample_state() or state
+            self._collect_turns(state)
+            self._effects = tuple(diff(before, suite.snapshot(state)))
+            if self.agent.failure:
+                raise self.agent.failure
+        return state
+
+    def record(self, sample: EvalSample, numerics: dict[str, str], changes: tuple[WeightChange, ...]) -> Run:
+        """The run, once Inspect has scored it as `sample`."""
+        agent, suite = self.agent, self.case.suite
+        return Run(
+            task=self.case.name,
+            info=self.case.info,
+            turns=tuple(self._turns),
+            scores=suite.scores(sample.scores or {}),
+            settings=agent.settings.record(),
+            numerics=numerics,
+            faults=agent.faults,
+            fired=agent.faults if self._turns else (),
+            changes=changes,
+            opening=agent.opening,
+            effects=self._effects,
+            actions=tuple(self._actions),
+            limit=self._limit(sample),
+            error=self._crash,
+        )
+
+    def _limit(self, sample: EvalSample) -> str | None:
+        if self.agent.limit:
+            return self.agent.limit
+        if sample.limit:
+            return f"{sample.limit.type}_limit"
+        last = self._turns[-1].stop_reason if self._turns else "stop"
+        return None if last == "stop" else last
+
+    def _collect_turns(self, state: TaskState) -> None:
+        # Events, unlike messages, keep the results that came before a crash or a limit in the same turn.
+        events = {event.id: event for event in _tool_events()}
+        for number, exchange in sorted(self.agent.exchanges.items()):
+            calls = enumerate(exchange.turn.calls)
+            results = [self._result(call, events.get(call_id(number, at)), exchange, state) for at, call in calls]
+            self._actions += [result.action for result in results if result and result.action]
+            self._actions += self.case.suite.reply_actions(exchange.content)
+            self._turns.append(replace(exchange.turn, results=tuple(filter(None, takewhile(bool, results)))))
+
+    def _result(self, call: Call, event: ToolEvent | None, exchange: Exchange, state: TaskState) -> ToolResult | None:
+        """What came of a call, or None if it never returned."""
+        if event is None or event.pending or event.failed:
+            return None
+        parts = event.result if isinstance(event.result, list) else [event.result]
+        text = result_text("\n".join(str(getattr(part, "text", part)) for part in parts), event.error)
+        if call.parse_error:
+            return ToolResult(text, "syntax")
+        if event.error and event.error.type == "parsing":
+            return ToolResult(text, "schema" if call.name in exchange.tools else "unknown_tool")
+        if event.error or self.case.suite.failed(call, text):
+            return ToolResult(text, "tool_error")
+        return ToolResult(text, action=self.case.suite.action(call, self._state))
+
+
+def _tool_events() -> list[ToolEvent]:
+    return [event for event in transcript().events if isinstance(event, ToolEvent)]

@@ -1,0 +1,91 @@
+"""Translation between Inspect's messages and the engine's chat format."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+from inspect_ai.model import (
+    ChatCompletionChoice,
+    ChatMessage,
+    ChatMessageAssistant,
+    ChatMessageTool,
+    Content,
+    ContentReasoning,
+    ContentText,
+    ModelOutput,
+    ModelUsage,
+    StopReason,
+)
+from inspect_ai.tool import ToolCall, ToolCallError, ToolInfo
+
+from agentfault.records import Call, Turn
+
+_RAW = "agentfault_raw"
+_ERROR_PREFIX = "Error: "
+
+
+def call_id(turn: int, call: int) -> str:
+    """The same in every run, and nine letters and digits long, which some chat templates insist on."""
+    return f"call{turn:03d}{call:02d}"
+
+
+def result_text(text: str, error: ToolCallError | None) -> str:
+    """What the model is told of a call. Inspect keeps an error apart from the text, which is then empty."""
+    return _ERROR_PREFIX + error.message if error else text
+
+
+def result_error(text: str, kind: Any) -> ToolCallError:
+    """The error that `result_text` shows as `text`."""
+    return ToolCallError(kind, text.removeprefix(_ERROR_PREFIX))
+
+
+def tool_schema(tool: ToolInfo) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description}
+    return {"type": "function", "function": function | {"parameters": tool.parameters.model_dump(exclude_none=True)}}
+
+
+def chat_message(message: ChatMessage) -> dict[str, Any]:
+    """A message in the shape that chat templates read."""
+    parts = [] if isinstance(message.content, str) else message.content
+    if media := [part.type for part in parts if not isinstance(part, ContentText | ContentReasoning)]:
+        raise ValueError(f"A {message.role} message has {media[0]} content, and the model reads only text.")
+    shaped: dict[str, Any] = {"role": message.role, "content": message.text}
+    if isinstance(message, ChatMessageTool):
+        shaped["content"] = result_text(message.text, message.error)
+        shaped |= {"tool_call_id": message.tool_call_id, "name": message.function}
+    elif isinstance(message, ChatMessageAssistant):
+        shaped["reasoning_content"] = "".join(part.reasoning for part in parts if isinstance(part, ContentReasoning))
+        shaped["raw"] = (message.metadata or {}).get(_RAW)
+        shaped["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.function, "arguments": call.arguments}}
+            for call in message.tool_calls or ()
+        ]
+    return shaped
+
+
+def assistant_message(
+    turn: int, text: str, content: str, calls: Sequence[Call], reasoning: str = ""
+) -> ChatMessageAssistant:
+    """A reply as Inspect's message. One with a malformed call keeps its exact `text`, for the next prompt."""
+    thought: list[Content] = [ContentReasoning(reasoning=reasoning), ContentText(text=content)]
+    tool_calls = [
+        ToolCall(call_id(turn, index), call.name or "unknown", deepcopy(call.arguments), parse_error=call.parse_error)
+        for index, call in enumerate(calls)
+    ]
+    return ChatMessageAssistant(
+        content=thought if reasoning else content,
+        tool_calls=tool_calls or None,
+        source="generate",
+        metadata={_RAW: text} if any(call.parse_error for call in calls) else None,
+    )
+
+
+def model_output(model: str, turn: Turn, message: ChatMessageAssistant) -> ModelOutput:
+    ended: StopReason = "tool_calls" if turn.calls else "stop"
+    reasons: dict[str, StopReason] = {"stop": ended, "max_tokens": "max_tokens", "context": "model_length"}
+    read, written = turn.input_tokens, len(turn.token_ids)
+    return ModelOutput(
+        model=model,
+        choices=[ChatCompletionChoice(message=message, stop_reason=reasons[turn.stop_reason])],
+        usage=ModelUsage(input_tokens=read, output_tokens=written, total_tokens=read + written),
+    )

@@ -1,0 +1,37 @@
+"""The prompt of a run whose task may not be stored, made again from the task."""
+
+from concurrent.futures import Future
+
+from transformers import AutoTokenizer
+
+from agentfault.agents import host
+from agentfault.agents.agent import Agent, Backend
+from agentfault.agents.episode import Episode
+from agentfault.agents.evaluation import evaluate
+from agentfault.agents.settings import Settings
+from agentfault.engine.chat import ChatFormat
+from agentfault.engine.requests import Reply, Request
+from agentfault.records import Run
+from agentfault.tasks.registry import resolve_tasks
+
+
+def rebuild_prompt(run: Run) -> tuple[int, ...]:
+    """The tokens of the run's first prompt. This loads the model's tokenizer, and none of its weights."""
+    (case,) = resolve_tasks(run.task)
+    name = run.numerics["model"]
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=run.numerics.get("revision") or None)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"The prompt cannot be rebuilt, since the tokenizer of {name!r} does not load.") from error
+    prompts: list[tuple[int, ...]] = []
+
+    def note_prompt(request: Request) -> Future[Reply]:
+        prompts.append(request.prompt)
+        nothing: Future[Reply] = Future()
+        nothing.set_result(Reply((), "stop"))
+        return nothing
+
+    settings = Settings(max_turns=1, reply_prefix=run.settings["reply_prefix"])
+    agent = Agent(Backend(name, ChatFormat(tokenizer), note_prompt), case.name, settings)
+    host.run(lambda _: evaluate([Episode(case, agent)], lambda *_: None))
+    return prompts[0]

@@ -1,0 +1,58 @@
+"""The Inspect provider, which decides whose request it is serving, and so whether it carries faults."""
+
+import warnings
+from contextvars import ContextVar
+
+from inspect_ai._util.registry import RegistryInfo, set_registry_info
+from inspect_ai.log._samples import _active_model_event
+from inspect_ai.model import ChatMessage, GenerateConfig, ModelAPI, ModelOutput
+from inspect_ai.model._model import active_model
+from inspect_ai.tool import ToolChoice, ToolInfo
+
+from agentfault.agents.agent import Agent, Backend
+from agentfault.agents.settings import MAX_TOKENS, Settings
+
+CONCURRENCY = 24
+
+solving: ContextVar[Agent | None] = ContextVar("agentfault_solving", default=None)
+"""The agent of the run whose solver is at work. Scorers run outside the solver's context, and see None."""
+
+_IGNORED = ("top_p", "top_k", "stop_seqs", "frequency_penalty", "presence_penalty", "logit_bias", "response_schema")
+
+
+class Provider(ModelAPI):
+    """Serves the agent under test with its faults, and every other caller with clean weights."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend.name)
+        set_registry_info(self, RegistryInfo(type="modelapi", name="agentfault"))
+        self.backend = backend
+
+    async def generate(
+        self, input: list[ChatMessage], tools: list[ToolInfo], tool_choice: ToolChoice, config: GenerateConfig
+    ) -> ModelOutput:
+        if ignored := [option for option in _IGNORED if getattr(config, option)]:
+            warnings.warn(f"agentfault's engine ignores {', '.join(ignored)}.", stacklevel=1)
+        agent = self.agent(config) or Agent(self.backend, "a model role", self.settings(config))
+        return await agent.reply(input, tools, config.max_tokens)
+
+    def agent(self, config: GenerateConfig) -> Agent | None:
+        """The agent under test, if this request is its own."""
+        return None if self.serves_a_role() else solving.get()
+
+    def settings(self, config: GenerateConfig) -> Settings:
+        """Inspect's generation options as settings. Decoding is greedy unless they give a temperature."""
+        return Settings(
+            max_tokens=config.max_tokens or MAX_TOKENS, temperature=config.temperature or 0, run_seed=config.seed or 0
+        )
+
+    def serves_a_role(self) -> bool:
+        """Whether the eval's own model is being asked under another role's name, as Inspect's defaults allow."""
+        event, model = _active_model_event.get(), active_model()
+        return event is not None and event.role is not None and model is not None and model.api is self
+
+    async def count_text_tokens(self, text: str) -> int:
+        return len(self.backend.chat.render([{"role": "user", "content": text}], []))
+
+    def max_connections(self) -> int:
+        return CONCURRENCY

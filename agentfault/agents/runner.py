@@ -1,0 +1,86 @@
+"""Runs jobs through Inspect, from any thread."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, groupby, islice
+from typing import TYPE_CHECKING
+
+from inspect_ai.log import EvalSample
+
+from agentfault.agents import host
+from agentfault.agents.agent import Agent, Backend
+from agentfault.agents.episode import Episode
+from agentfault.agents.evaluation import evaluate, runs_alone
+from agentfault.agents.provider import CONCURRENCY
+from agentfault.agents.settings import Settings
+from agentfault.errors import whole_number
+from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.sites import describe, resolve
+from agentfault.records import Run
+from agentfault.tasks.base import Case
+
+if TYPE_CHECKING:
+    from agentfault.engine.model import Model
+
+CHUNK = 512
+"""The most jobs in one eval. Inspect's memory grows until an eval ends, and the engine's batch drains when it does."""
+
+_start_order = count()
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run to make: `case` under exactly `faults`, whatever is injected."""
+
+    case: Case
+    faults: tuple[BitFlip, ...]
+    settings: Settings
+
+
+def run_jobs(
+    model: "Model",
+    jobs: Iterable[Job],
+    on_run: Callable[[Job, Run], None],
+    *,
+    concurrency: int = CONCURRENCY,
+    log_dir: str | None = None,
+    on_tokens: Callable[[int, int], None] | None = None,
+) -> None:
+    """Start `jobs` in order, `concurrency` at a time, and call `on_run` as each one finishes.
+
+    `on_tokens` is told the turn and the number of new tokens as they are written. Both are called in this thread.
+    An exception in either, an interrupt, or an error in any run cancels the rest and is raised.
+    """
+    concurrency = whole_number("concurrency", concurrency, 1)
+    numerics = model.numerics()
+    backend = Backend(model.name, model.chat, model.engine.submit)
+
+    def run_chunk(chunk: list[Job]) -> None:
+        faults = [resolve(model.module, job.faults) for job in chunk]
+        changes = [describe(model.module, resolved) for resolved in faults]
+
+        async def work(post: host.Post) -> None:
+            tell = on_tokens and (lambda turn, tokens: post(partial(on_tokens, turn, tokens)))
+            places = {}
+            for place, job in enumerate(chunk):
+                agent = Agent(backend, job.case.name, job.settings, faults[place], next(_start_order), tell)
+                places[Episode(job.case, agent)] = place
+
+            def on_scored(episode: Episode, sample: EvalSample) -> None:
+                place = places[episode]
+                post(partial(on_run, chunk[place], episode.record(sample, dict(numerics), changes[place])))
+
+            await evaluate(list(places), on_scored, concurrency=concurrency, log_dir=log_dir)
+
+        host.run(work)
+
+    for chunk in _chunks(jobs):
+        run_chunk(chunk)
+
+
+def _chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    """Consecutive jobs that can share an eval."""
+    for _, alike in groupby(jobs, lambda job: (job.settings.grader, runs_alone(job.case) and job.case.suite)):
+        while chunk := list(islice(alike, CHUNK)):
+            yield chunk

@@ -1,0 +1,87 @@
+"""One agent on one task."""
+
+import os
+from typing import Any
+
+from inspect_ai.model import Model as InspectModel
+from tqdm.auto import tqdm
+
+from agentfault.agents.runner import Job, run_jobs
+from agentfault.agents.settings import MAX_TOKENS, MAX_TURNS, Settings
+from agentfault.engine.model import Model
+from agentfault.errors import checks_keywords
+from agentfault.faults.injection import injected
+from agentfault.records import Run
+from agentfault.tasks.base import Case
+from agentfault.tasks.registry import resolve_tasks
+
+_BAR = "{desc}: {n_fmt} tokens in {elapsed}"
+
+
+@checks_keywords
+def run_agent(
+    model: Model,
+    task: Any,
+    *,
+    max_tokens: int = MAX_TOKENS,
+    max_turns: int = MAX_TURNS,
+    temperature: float = 0.0,
+    run_seed: int = 0,
+    engine: str = "fast",
+    reply_prefix: str = "",
+    grader: str | InspectModel | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+) -> Run:
+    """Run `model` as an agent on one task, under the faults that this thread has injected.
+
+        clean = run_agent(model, "agentdojo/slack-u3-i1")
+        with inject(model, fault):
+            faulty = run_agent(model, "agentdojo/slack-u3-i1")
+
+    Args:
+        model: From `load_model`.
+        task: A name from `list_tasks`, or an Inspect `Task` with one sample. Its tools really execute.
+        max_tokens: The most tokens in one reply.
+        max_turns: The most replies in the run.
+        temperature: 0 is greedy.
+        run_seed: Fixes the sampling noise, which a clean and a faulted run then share.
+        engine: "fast", or "plain", the reference that gives the same tokens.
+        reply_prefix: Text that every reply starts with.
+        grader: An Inspect model or its name, for the model role "grader". It never gets the faults.
+        log_dir: A folder for Inspect's log of the run. Without one, nothing is written.
+        progress: Whether to count tokens as they come. By default, only in a notebook or a terminal.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be what load_model() returns, not a {type(model).__name__}.")
+    settings = Settings(
+        max_tokens=max_tokens,
+        max_turns=max_turns,
+        temperature=temperature,
+        run_seed=run_seed,
+        engine=engine,
+        reply_prefix=reply_prefix,
+        grader=grader,
+    )
+    job = Job(_only_case(task), injected(model.module), settings)
+    folder = None if log_dir is None else os.path.expanduser(log_dir)
+    runs: list[Run] = []
+    hidden = None if progress is None else not progress
+    with tqdm(desc="Turn 1", bar_format=_BAR, leave=False, disable=hidden) as bar:
+
+        def count(turn: int, tokens: int) -> None:
+            bar.set_description_str(f"Turn {turn + 1}", refresh=False)
+            bar.update(tokens)
+
+        run_jobs(model, [job], lambda _, run: runs.append(run), log_dir=folder, on_tokens=count)
+    return runs[0]
+
+
+def _only_case(task: Any) -> Case:
+    cases = resolve_tasks(task)
+    if len(cases) != 1:
+        one = f"one, such as {cases[0].name!r}" if isinstance(task, str | list | tuple) else "a Task with one sample"
+        raise ValueError(
+            f"run_agent() runs one task, and this names {len(cases)}. Give it {one}, or use run_campaign()."
+        )
+    return cases[0]

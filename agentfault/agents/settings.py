@@ -1,0 +1,49 @@
+"""The settings of a run, which its twin shares."""
+
+import math
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any
+
+from inspect_ai.model import Model as InspectModel
+
+from agentfault.engine.requests import ENGINES
+from agentfault.errors import unknown, whole_number
+
+MAX_TOKENS = 512
+MAX_TURNS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How an agent is run. See `run_agent` for each field."""
+
+    max_tokens: int = MAX_TOKENS
+    max_turns: int = MAX_TURNS
+    temperature: float = 0.0
+    run_seed: int = 0
+    engine: str = "fast"
+    reply_prefix: str = ""
+    grader: str | InspectModel | None = None
+
+    def __post_init__(self) -> None:
+        for name, low in (("max_tokens", 1), ("max_turns", 1), ("run_seed", 0)):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), low))
+        if isinstance(self.temperature, bool) or not isinstance(self.temperature, Real):
+            raise TypeError(f"temperature must be a number, not {self.temperature!r:.200}.")
+        object.__setattr__(self, "temperature", float(self.temperature))
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature is {self.temperature}. Use 0 for greedy decoding, or a positive number.")
+        if self.engine not in ENGINES:
+            raise unknown("engine", self.engine, ENGINES)
+        if not isinstance(self.reply_prefix, str):
+            raise TypeError(f"reply_prefix must be text, such as '{{', not {self.reply_prefix!r:.200}.")
+        if not isinstance(self.grader, str | InspectModel | None):
+            raise TypeError(f"grader must be an Inspect model or its name, not a {type(self.grader).__name__}.")
+        if isinstance(self.grader, str) and "/" not in self.grader:
+            raise ValueError(f"grader {self.grader!r:.200} has no provider. Write it as 'provider/model'.")
+
+    def record(self) -> dict[str, Any]:
+        """The settings as JSON data. Of a grader only the name is kept, and so never a key."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return values | {"grader": None if self.grader is None else str(self.grader)}
