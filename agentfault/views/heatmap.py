@@ -38,7 +38,7 @@ def layer_heatmap(
         template="none",
         title={"text": "Distance from the clean run, with both models reading the same tokens", "x": 0.01, "y": 0.97},
         height=520,
-        margin={"l": 60, "r": 20, "t": 80, "b": 130},
+        margin={"l": 80, "r": 20, "t": 80, "b": 130},
         font={"size": 12, "color": "#222"},
         paper_bgcolor="white",
         plot_bgcolor="white",
@@ -57,12 +57,11 @@ def layer_heatmap(
         },
         yaxis={"title": "layer", "range": [-0.5, len(cells) - 0.5], "showgrid": False, "zeroline": False},
     )
-    figure.update_yaxes(tick0=0, dtick=max(1, len(cells) // 12))
+    rows = {layer: str(layer) for layer in range(0, len(cells), max(1, len(cells) // 12))}
+    rows |= {layer: f'<b><span style="color:{FAULTY}">fault</span> {layer}</b>' for layer in faulted}
+    figure.update_yaxes(tickvals=list(rows), ticktext=list(rows.values()))
     for layer in sorted(faulted):
         figure.add_hrect(layer - 0.5, layer + 0.5, line={"color": FAULTY, "width": 2}, fillcolor="rgba(0,0,0,0)")
-    if faulted:
-        label = {"text": "faulted layer", "font": {"color": "#222"}, "bgcolor": "white", "bordercolor": FAULTY}
-        figure.add_annotation(x=0.005, xref="paper", xanchor="left", y=min(faulted), showarrow=False, **label)
     _boundary(figure, edges, reply_at, "reply starts", "#222", 0)
     if divergence_at is not None:
         _boundary(figure, edges, divergence_at, "first differing token", FAULTY, 16)
@@ -104,7 +103,12 @@ def _cells(cells: np.ndarray, names: list[str]) -> list[go.Heatmap | go.Scatter]
             zmin=LOWEST,
             zmax=HIGHEST,
             colorscale="Viridis",
-            colorbar={"title": "relative<br>distance", "tickvals": list(powers), "ticktext": scale, "thickness": 14},
+            colorbar={
+                "title": "relative<br>distance<br> ",
+                "tickvals": list(powers),
+                "ticktext": scale,
+                "thickness": 14,
+            },
             hovertemplate="layer %{y}, %{text}<extra></extra>",
         ),
         go.Scatter(

@@ -39,8 +39,8 @@ def code(text: str) -> str:
 
 
 def marked(inner: str, colour: str = FAULTY) -> str:
-    """Highlighted HTML, which is still bold and underlined where styles are stripped."""
-    return f'<b style="background:{colour}44;outline:1px solid {colour};border-radius:2px"><ins>{inner}</ins></b>'
+    """Highlighted HTML, which is still bold where styles are stripped."""
+    return f'<mark style="background:{colour}44;color:inherit;outline:1px solid {colour}"><b>{inner}</b></mark>'
 
 
 def note(inner: str) -> str:

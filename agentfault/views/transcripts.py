@@ -1,8 +1,8 @@
 """A run's conversation as labelled lines, for a terminal and for a notebook."""
 
-import os.path
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from agentfault.views.markup import FAULTY, TEXT_LIMIT, capped, code, marked, note, printable
@@ -61,7 +61,7 @@ def marked_reply(turn: "Turn", token: int, *, prefix: str, other: str) -> Line:
     """The reply with one token marked. `prefix` began the reply, and `other` is the twin's text."""
     before, piece = prefix + "".join(turn.pieces[:token]), "".join(turn.pieces[token : token + 1])
     if not turn.text.startswith(before + piece):  # The end token, or part of a character.
-        before = os.path.commonprefix([turn.text, other])
+        before = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(turn.text, other, strict=False)))
         piece = turn.text[len(before) : len(before) + 1] or piece
     rest = turn.text[len(before) + len(piece) :]
     shown = piece.replace("\n", "↵\n")
