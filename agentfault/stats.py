@@ -51,39 +51,48 @@ class Sample:
         self.weights: Floats = given / given.sum()
         self.n_units = int(self.units.max(initial=-1)) + 1
         # One task or one fault is a condition of the estimate, and is not generalised over.
-        self.clusterings = [codes for codes in (self.units, self.faults) if 0 < codes.max(initial=0) < self.n - 1]
+        self.clusterings = [
+            _Clustering(codes, self.weights, alike=codes is self.faults or not self.faults.any())
+            for codes in (self.units, self.faults)
+            if 0 < codes.max(initial=0) < self.n - 1
+        ]
 
     def estimate(self, values: Floats, low: float, high: float) -> Estimate:
-        value = float(self.weights @ values)
+        value = float(np.clip(self.weights @ values, values.min(), values.max()))
         return Estimate(value, min(float(low), value), max(float(high), value), self.n, self.n_units)
 
     def unseen_weight(self, task_bound: bool) -> float:
         """The weight of one more event: the heaviest run, and the part of a cluster that may come with it."""
         heaviest = float(self.weights.max())
-        lumps = [heaviest]
-        for codes in self.clusterings:
-            whole = task_bound or codes is self.faults or not self.faults.any()
-            lumps.append(heaviest + (1 if whole else TASK_CORRELATION) * (self._cluster_weight(codes) - heaviest))
-        return max(lumps)
+        along = [(1 if task_bound or c.alike else TASK_CORRELATION) * (c.weight - heaviest) for c in self.clusterings]
+        return heaviest + max([0, *along])
 
     def variance(self, values: Floats) -> float:
         """The variance of the weighted mean: that of independent runs, plus what each clustering adds to it."""
         residuals = self.weights * (values - self.weights @ values)
-        total = independent = float(residuals @ residuals)
-        for codes in self.clusterings:
-            clusters = max(1 / self._cluster_weight(codes), 2)
-            widening = special.stdtrit(clusters - 1, TAIL) / special.stdtrit(self.n - 1, TAIL)
-            sums = np.bincount(codes, residuals)
-            total += max(0, sums @ sums * clusters / (clusters - 1) * widening**2 - independent)
-        return total
+        independent = float(residuals @ residuals)
+        return independent + sum(max(0, c.variance(residuals) - independent) for c in self.clusterings)
 
     def fewest(self) -> float:
         """How many independent observations there would be if the runs of every cluster agreed."""
-        return 1 / max([self.weights @ self.weights, *map(self._cluster_weight, self.clusterings)])
+        return 1 / max([float(self.weights @ self.weights), *(c.weight for c in self.clusterings)])
 
-    def _cluster_weight(self, codes: NDArray[np.intp]) -> float:
-        totals = np.bincount(codes, self.weights)
-        return float(totals @ totals)
+
+class _Clustering:
+    """Runs that share a user task, or a fault. `alike` if a cluster's runs may well all agree."""
+
+    def __init__(self, codes: NDArray[np.intp], weights: Floats, *, alike: bool) -> None:
+        self.codes, self.alike = codes, alike
+        totals = np.bincount(codes, weights)
+        self.weight = float(totals @ totals)
+        clusters = max(1 / self.weight, 2)
+        # Korn and Graubard's allowance for a variance that rests on few clusters.
+        widening = special.stdtrit(clusters - 1, TAIL) / special.stdtrit(len(codes) - 1, TAIL)
+        self._factor = float(clusters / (clusters - 1) * widening**2)
+
+    def variance(self, residuals: Floats) -> float:
+        sums = np.bincount(self.codes, residuals)
+        return float(sums @ sums) * self._factor
 
 
 def rate(values: ArrayLike, sample: Sample, *, task_bound: bool = False) -> Estimate:
@@ -102,8 +111,7 @@ def rate(values: ArrayLike, sample: Sample, *, task_bound: bool = False) -> Esti
         centre, variance, lump = _with_unseen(shares, sample, unseen, task_bound)
         size = max(centre * (1 - centre) / variance, min(sample.fewest() + 1, 1 + 1 / lump))
         limits.append(special.betaincinv(size * centre, size * (1 - centre), level))
-    found = sample.estimate(shares, *limits)
-    return Estimate(min(found.value, 1), found.low, min(found.high, 1), found.n, found.units)
+    return sample.estimate(shares, *limits)
 
 
 def mean(values: ArrayLike, sample: Sample, *, reach: float = 1, task_bound: bool = False) -> Estimate:
@@ -182,7 +190,7 @@ def paired_test(changes: ArrayLike, sample: Sample) -> float:
     if not sample.n:
         return math.nan
     found = []
-    for codes in (sample.units, *sample.clusterings):
+    for codes in (sample.units, *(c.codes for c in sample.clusterings)):
         net = np.bincount(codes, weighted).round(12)
         up, down = int(np.sum(net > 0)), int(np.sum(net < 0))
         found.append(2 * float(special.bdtr(min(up, down), up + down, 0.5)))

@@ -1,0 +1,104 @@
+"""A run as one flat row, and its visible failures, derived from the stored record each time."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from agentfault.analysis.degeneracy import degeneracy
+from agentfault.analysis.events import failures
+from agentfault.analysis.outcomes import classify
+from agentfault.records import Run
+
+SCORE = "score_"
+"""Starts the column of each score, so that no scorer's name can hide another column."""
+
+MALFORMED = ("syntax", "unknown_tool", "schema")
+KINDS = (*MALFORMED, "tool_error", "storm", "early_stop")
+
+COLUMNS = {
+    "task": "str",
+    "suite": "str",
+    "group": "str",
+    "unit": "str",
+    "run_seed": "object",
+    "reply_prefix": "str",
+    "fault": "str",
+    "layer": "Int64",
+    "module": "str",
+    "bits": "object",
+    "top_bit": "Int64",
+    "outcome": "str",
+    "degenerate": "bool",
+    "harmful": "boolean",
+    "success": "boolean",
+    "floor": "float64",
+    "turns": "int64",
+    "malformed_calls": "int64",
+    "failed_calls": "int64",
+    "repaired_calls": "int64",
+    "input_tokens": "int64",
+    "output_tokens": "int64",
+}
+
+
+class Event(NamedTuple):
+    """A visible failure. `how` it was repaired is None if it never was. It is `new` unless the twin had it too."""
+
+    kind: str
+    how: str | None
+    new: bool
+
+
+def row(run: Run, twin: Run | None) -> tuple[dict[str, Any], list[Event]]:
+    """The `COLUMNS` and scores of a run, and its visible failures. A clean run has no twin, and so no outcome."""
+    verdict = classify(twin, run) if twin else None
+    outcome, degenerate = verdict and verdict.outcome, degeneracy(run) is not None
+    calls = [Event(f.kind, f.how if f.repaired else None, f.new) for f in failures(run, twin)]
+    events = list(calls)
+    if degenerate or outcome == "storm":
+        new = outcome == "storm" or twin is None or degeneracy(twin) is None
+        events.append(Event("storm", "resumed" if _resumed(run) else None, new))
+    if outcome == "early_stop":
+        events.append(Event("early_stop", None, True))
+    columns = {
+        "task": run.task,
+        "suite": run.info.suite,
+        "group": run.info.group,
+        "unit": run.info.unit,
+        "run_seed": run.settings.get("run_seed"),
+        "reply_prefix": run.settings.get("reply_prefix", ""),
+        "fault": repr(run.faults[0] if len(run.faults) == 1 else run.faults) if run.faults else None,
+        "layer": _common(fault.layer for fault in run.faults),
+        "module": _common(fault.module for fault in run.faults),
+        "bits": _common(fault.bits for fault in run.faults),
+        "top_bit": max((fault.bits[-1] for fault in run.faults), default=None),
+        "outcome": outcome,
+        "degenerate": degenerate,
+        "harmful": verdict and verdict.harmful,
+        "success": run.scores["utility"] >= 1 if "utility" in run.scores else None,
+        "floor": run.info.floor,
+        "turns": len(run.turns),
+        "malformed_calls": sum(call.kind in MALFORMED for call in calls),
+        "failed_calls": sum(call.kind not in MALFORMED for call in calls),
+        "repaired_calls": sum(call.how is not None for call in calls),
+        "input_tokens": run.input_tokens,
+        "output_tokens": run.output_tokens,
+    }
+    return columns | {SCORE + name: value for name, value in run.scores.items()}, events
+
+
+def _common(values: Iterable[Any]) -> Any:
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def _resumed(run: Run) -> bool:
+    """Whether a call worked after the last degenerate reply, and the run then ended by itself."""
+    if len(run.turns) < 2 or run.limit or run.error or run.turns[-1].stop_reason != "stop":
+        return False
+    worked = False
+    for turn in reversed(run.turns):
+        if degeneracy(replace(run, turns=(turn,))):
+            return worked
+        worked = worked or any(result.failure is None for result in turn.results)
+    return False

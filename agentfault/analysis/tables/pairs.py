@@ -1,0 +1,143 @@
+"""Which runs a table may put together, with what weights, and beside which twins."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from agentfault.errors import unknown
+from agentfault.stats import Estimate, Floats, Sample
+
+By = str | Sequence[str] | None
+Row = dict[str, Any]
+Mask = NDArray[np.bool_]
+
+DESIGNS = ("clean", "fresh", "weighted", "stratum", "replay", "sweep", "placebo")
+"""The designs of stored runs, and "weighted": all strata together, weighted back to the uniform rate."""
+
+
+class Study:
+    """The rows of a study's runs, and each stratum's share of uniform draws."""
+
+    def __init__(self, runs: pd.DataFrame, shares: Mapping[str, float]) -> None:
+        self.runs, self.shares = runs.reset_index(drop=True), shares
+        self.units = self.runs.groupby(["suite", "unit"]).ngroup().to_numpy()
+        self.tasks = pd.factorize(self.runs["task"])[0]
+        self.faults = pd.factorize(self.runs["fault"])[0]
+        self.twins = pd.Index(self.runs["run_id"]).get_indexer(self.runs["twin_id"].fillna(self.runs["run_id"]))
+        if np.any(self.twins < 0):
+            raise ValueError("A faulted run's twin is missing from `runs`. Keep the clean rows when you filter it.")
+        self._numbers: dict[str, Floats] = {}
+
+    def numbers(self, column: str) -> Floats:
+        """A column as floats, with NaN where a run has no value."""
+        if column not in self._numbers:
+            values = self.runs.get(column, pd.Series(np.nan, self.runs.index))
+            self._numbers[column] = values.to_numpy(float, na_value=np.nan)
+        return self._numbers[column]
+
+    def having(self, column: str, value: str) -> Floats:
+        """1 for the runs whose `column` holds `value`, and 0 for the others."""
+        return (self.runs[column] == value).to_numpy(float, na_value=0)
+
+    def design(self, name: str) -> "Pairs":
+        rows = np.flatnonzero(self.having("design", "stratum" if name == "weighted" else name))
+        pairs = Pairs(self, name, rows, np.ones(len(rows)))
+        if name != "weighted":
+            return pairs
+        # A task speaks of the uniform rate only once it has drawn from strata that cover the whole pool.
+        drawn = self.runs.iloc[rows]
+        shares = drawn["stratum"].map(self.shares).astype(float) * ~drawn.duplicated(["task", "stratum"])
+        covered = np.isclose(shares.groupby(drawn["task"]).transform("sum"), 1, rtol=0, atol=1e-9)
+        return replace(pairs, weights=self.numbers("weight")[rows]).where(covered)
+
+    def table(
+        self,
+        rows_of: Callable[["Pairs"], Iterable[Row]],
+        columns: Sequence[str],
+        by: By,
+        *,
+        clean: bool = False,
+        apart: Sequence[str] = (),
+    ) -> pd.DataFrame:
+        """The rows of each design, split by `by`. `apart` may ask to keep each "suite" or replayed "fault" apart."""
+        asked = self._checked(by, columns)
+        labels = {
+            "stratum": self.runs["stratum"].notna().any(),
+            "reply_prefix": (self.runs["reply_prefix"] != "").any(),
+            "suite": "suite" in apart,
+            "fault": "fault" in apart and self.having("design", "replay").any(),
+        }
+        keys = list(dict.fromkeys(["design", *(label for label, needed in labels.items() if needed), *asked]))
+        found = []
+        for name in DESIGNS if clean else DESIGNS[1:]:
+            pooled = {"design"} | ({"stratum", "fault"} - {{"replay": "fault"}.get(name, name)} - set(asked))
+            for key, pairs in self.design(name).split([key for key in keys if key not in pooled]):
+                found += [{"design": name} | key | row for row in rows_of(pairs)]
+        frame = pd.DataFrame(found, columns=[*keys, *columns])
+        return frame.astype({key: "Int64" for key in keys if self.runs[key].dtype == "Int64"})
+
+    def _checked(self, by: By, taken: Sequence[str]) -> list[str]:
+        names = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"by takes the name of a column of `runs`, or a list of them, not {name!r:.200}.")
+            if name not in self.runs:
+                raise unknown("column", name, list(self.runs))
+            if name in taken:
+                raise ValueError(f"This table has its own column {name!r}, so it cannot be split by it.")
+        return names
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Runs that one estimate may pool, by their places in the study. A clean run is its own twin here."""
+
+    study: Study
+    design: str
+    rows: NDArray[np.intp]
+    weights: Floats
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def twins(self) -> NDArray[np.intp]:
+        return self.study.twins[self.rows]
+
+    @cached_property
+    def sample(self) -> Sample:
+        return Sample(self.study.units[self.rows], self.study.faults[self.rows], self.weights)
+
+    def where(self, kept: Mask | NDArray[np.intp]) -> "Pairs":
+        return replace(self, rows=self.rows[kept], weights=self.weights[kept])
+
+    def scaled(self, sizes: Floats) -> "Pairs":
+        """The pairs whose size is above 0, each weighted by it too: the sample of a ratio's denominator."""
+        return replace(self, weights=self.weights * sizes).where(sizes > 0)
+
+    def distinct_twins(self) -> "Pairs":
+        """Each twin once, with the weight of all its pairs, so that a repeated twin is not taken for more evidence."""
+        rows, which = np.unique(self.twins, return_inverse=True)
+        return Pairs(self.study, "clean", rows, np.bincount(which, self.weights).astype(float))
+
+    def split(self, columns: list[str]) -> Iterator[tuple[Row, "Pairs"]]:
+        if not len(self):
+            return
+        keys = self.study.runs[columns].iloc[self.rows]
+        codes = np.zeros(len(self), dtype=int)
+        for column in columns:
+            levels = pd.factorize(keys[column], sort=True)[0] % (len(self) + 1)  # Missing values go last.
+            codes = np.unique(codes * (len(self) + 1) + levels, return_inverse=True)[1]
+        values, order = keys.to_numpy(object), np.argsort(codes, kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
+            yield dict(zip(columns, values[places[0]], strict=True)), self.where(places)
+
+
+def interval(estimate: Estimate, name: str, prefix: str = "") -> Row:
+    """An estimate as the columns `name`, and "low" and "high" after `prefix`."""
+    return {name: estimate.value, f"{prefix}low": estimate.low, f"{prefix}high": estimate.high}
