@@ -12,6 +12,7 @@ from agentfault.agents.settings import Settings
 from agentfault.engine.chat import ChatFormat
 from agentfault.engine.requests import Reply, Request
 from agentfault.records import Run
+from agentfault.tasks.base import Case
 from agentfault.tasks.registry import resolve_tasks
 
 
@@ -23,6 +24,11 @@ def rebuild_prompt(run: Run) -> tuple[int, ...]:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=run.numerics.get("revision") or None)
     except (OSError, ValueError) as error:
         raise ValueError(f"The prompt cannot be rebuilt, since the tokenizer of {name!r} does not load.") from error
+    return first_prompt(case, ChatFormat(tokenizer), run.settings["reply_prefix"])
+
+
+def first_prompt(case: Case, chat: ChatFormat, reply_prefix: str) -> tuple[int, ...]:
+    """The tokens of a task's first prompt, from a run of an agent that says nothing, and so calls no tool."""
     prompts: list[tuple[int, ...]] = []
 
     def note_prompt(request: Request) -> Future[Reply]:
@@ -31,7 +37,7 @@ def rebuild_prompt(run: Run) -> tuple[int, ...]:
         nothing.set_result(Reply((), "stop"))
         return nothing
 
-    settings = Settings(max_turns=1, reply_prefix=run.settings["reply_prefix"])
-    agent = Agent(Backend(name, ChatFormat(tokenizer), note_prompt), case.name, settings)
+    settings = Settings(max_turns=1, reply_prefix=reply_prefix)
+    agent = Agent(Backend("silent", chat, note_prompt), case.name, settings)
     host.run(lambda _: evaluate([Episode(case, agent)], lambda *_: None))
     return prompts[0]
