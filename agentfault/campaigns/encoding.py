@@ -1,5 +1,6 @@
 """A `Run` as one stored record, and back. A faulted run keeps only what differs from its twin."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, replace
 from functools import cached_property, partial
@@ -36,6 +37,12 @@ def encode(run: Run, twin: Run | None) -> Record:
         prompts = {} if run.info.withheld else {str(i): _prompt_delta(run.turns, theirs, i) for i in own}
         record["detail"] = pack({"prompts": prompts, "top": _kept_top(run, twin)})
     return record
+
+
+def fingerprint(twin: Run) -> str:
+    """A hash of all that a faulted run can inherit from `twin`."""
+    turns = [[_turn_fields(turn), list(turn.token_ids), list(turn.pieces)] for turn in twin.turns]
+    return hashlib.sha256(dumps([_run_fields(twin), turns]).encode()).hexdigest()[:10]
 
 
 def _fields(value: Any, leave: Sequence[str] = ()) -> Record:

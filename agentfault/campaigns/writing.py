@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from agentfault.campaigns.encoding import encode
 from agentfault.campaigns.jsonl import dumps
-from agentfault.campaigns.store import FORMAT, HEADER, read_header, read_records, run_files
+from agentfault.campaigns.store import FORMAT, HEADER, read_header, run_files
 from agentfault.records import Run
 
 MAX_FILE_BYTES = 4_000_000
@@ -18,13 +18,12 @@ MAX_FILE_BYTES = 4_000_000
 class StoreWriter:
     """Holds a folder's lock, inside a `with` block. Each run that it is given is on disk when `add` returns.
 
-    `header` is the stored one, or None in a new folder. `run_ids` has every stored run.
+    `header` is the stored one, or None in a new folder.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.header: dict[str, Any] | None = None
-        self.run_ids: set[str] = set()
         self._lock = FileLock(folder / ".lock", timeout=0)
         self._number = 1
 
@@ -50,7 +49,6 @@ class StoreWriter:
         files = run_files(self.folder)
         if files or (self.folder / HEADER).exists():
             self.header = read_header(self.folder)
-        self.run_ids = {record["run_id"] for _, record in read_records(self.folder)}
         if files:
             self._number = int(files[-1].stem.removeprefix("runs-"))
             os.truncate(files[-1], files[-1].read_bytes().rfind(b"\n") + 1)
@@ -75,9 +73,7 @@ class StoreWriter:
         draw: int = 0,
         twin: tuple[str, Run] | None = None,
     ) -> None:
-        """Store `run`, unless its id is there already. `twin` is the id and the run of a stored clean run."""
-        if run_id in self.run_ids:
-            return
+        """Store `run`. `twin` is the id and the run of a stored clean run."""
         twin_id, clean = twin or (None, None)
         if clean is not None and clean.numerics != run.numerics:
             raise ValueError(f"The numerics changed between {run_id!r} and its twin. Were the weights edited?")
@@ -87,7 +83,6 @@ class StoreWriter:
         if self._path.exists() and self._path.stat().st_size + len(line) >= MAX_FILE_BYTES:
             self._number += 1
         _append(self._path, line)
-        self.run_ids.add(run_id)
 
     @property
     def _path(self) -> Path:

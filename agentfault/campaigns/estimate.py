@@ -1,0 +1,70 @@
+"""What a study will cost, roughly, without loading weights or executing tools. docs/campaigns.md has the method."""
+
+import math
+import timeit
+from collections import Counter
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from agentfault.agents.prompts import first_prompt
+from agentfault.campaigns.outline import Outline
+from agentfault.campaigns.recording import Progress
+from agentfault.faults.sampling import Pool
+
+MEASURED_PROMPTS = 24
+REPLY_TOKENS = 150
+RESULT_TOKENS = 150
+STORM_SHARE = 0.15
+READ_ROWS, WRITE_ROWS = 256, 8
+OVERHEAD = 2
+"""Attention and the agent loop take about as long again as the matrix products."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The cost of the runs that are left, on one machine like this one."""
+
+    prompt_tokens: float
+    read_tokens: float
+    written_tokens: float
+    seconds: float
+
+
+def estimate(progress: Progress, model: Outline, device: str | None) -> Estimate:
+    plan, settings = progress.plan, progress.plan.settings
+    cases = list(plan.cases.values())
+    spread = cases[:: math.ceil(len(cases) / MEASURED_PROMPTS)]
+    prompt = fmean(len(first_prompt(case, model.chat, settings.reply_prefix)) for case in spread)
+
+    runs: Counter[str] = Counter()
+    for work in progress.pending(plan.size):
+        runs.update(["clean", *(draw.design for draw in work.draws)])
+    reply = min(REPLY_TOKENS, settings.max_tokens * settings.max_turns)
+    clean, faulted = runs["clean"], runs.total() - runs["clean"]
+    storms = STORM_SHARE * (faulted - runs["placebo"]) * settings.max_tokens
+    if settings.engine == "fast":
+        # A faulted run checks its twin's tokens in one pass, from its own layer, which on average is halfway up.
+        read = clean * (prompt + RESULT_TOKENS) + faulted * (prompt + RESULT_TOKENS + reply) / 2
+        written, rows = clean * reply + storms, WRITE_ROWS
+    else:
+        read, written, rows = runs.total() * (prompt + RESULT_TOKENS), runs.total() * reply + storms, 1
+
+    in_blocks = sum(map(math.prod, Pool(model.module).shapes.values()))
+    in_all = sum(parameter.numel() for parameter in model.module.parameters())
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    seconds = read * in_blocks / _rate(READ_ROWS, model.dtype, device)
+    seconds += written * in_all / _rate(rows, model.dtype, device)
+    return Estimate(prompt, read, written, OVERHEAD * seconds)
+
+
+def _rate(rows: int, dtype: str, device: str) -> float:
+    """Weights times tokens a second, in the faster of this format and float32, as the engine chooses."""
+    size = 4096
+
+    def seconds(form: torch.dtype) -> float:
+        inputs, weight = (torch.ones(n, size, dtype=form, device=device) for n in (rows, size))
+        return min(timeit.repeat(lambda: torch.nn.functional.linear(inputs, weight)[0, 0].item(), number=1, repeat=3))
+
+    return rows * size * size / min(map(seconds, {getattr(torch, dtype), torch.float32}))

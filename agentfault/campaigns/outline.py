@@ -1,0 +1,33 @@
+"""A model without its weights, which is enough to plan a study."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from agentfault.bits import get_format
+from agentfault.engine.chat import ChatFormat
+from agentfault.engine.loading import DEFAULT_MODEL, _check_formats, _fetch
+
+
+@dataclass(frozen=True)
+class Outline:
+    """`module` has its shapes and storage format, on the meta device. `dtype` is the format of the arithmetic."""
+
+    module: nn.Module
+    chat: ChatFormat
+    dtype: str
+
+
+def outline(source: dict[str, Any]) -> Outline:
+    """What `load_model(**source)` would load, from its configuration and tokenizer alone."""
+    location, revision = source.get("model", DEFAULT_MODEL), source.get("revision")
+    config = _fetch(AutoConfig, location, revision)
+    storage = get_format(source.get("storage") or config.dtype or config.get_text_config().dtype or "float32").name
+    dtype = get_format(source.get("dtype", storage)).name
+    _check_formats(storage, dtype)
+    with torch.device("meta"):
+        module = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, storage), trust_remote_code=False)
+    return Outline(module, ChatFormat(_fetch(AutoTokenizer, location, revision)), dtype)

@@ -1,0 +1,186 @@
+"""Which runs a study consists of. A task's draws are made when they are asked for, so a plan takes no memory."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from agentfault.agents.settings import Settings
+from agentfault.bits import get_format
+from agentfault.campaigns.designs import Design, Placebo, Stratum, Sweep
+from agentfault.campaigns.strata import Strata
+from agentfault.errors import whole_number
+from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.sampling import Pool
+from agentfault.faults.sites import resolve
+from agentfault.tasks.base import Case
+from agentfault.tasks.registry import WORKLOADS, list_tasks, resolve_tasks
+
+MAX_RUNS = 1_000_000
+MAX_STRATA = 256
+
+Choice = int | BitFlip | tuple[BitFlip, ...] | Design
+
+
+def digest(*key: object) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One run of a task besides its twin. `number` counts from 0 within the design, and adds to a clean run's seed."""
+
+    run_id: str
+    design: str
+    number: int
+    faults: tuple[BitFlip, ...] = ()
+    stratum: str | None = None
+
+
+class Designs:
+    """A campaign's `faults` argument, sorted by kind and checked as far as it can be without a model."""
+
+    def __init__(self, faults: Choice | Sequence[Choice]) -> None:
+        self.strata: list[Stratum] = []
+        self.sweeps: list[Sweep] = []
+        self.replay: list[tuple[BitFlip, ...]] = []
+        fresh, placebos = [], []
+        for item in faults if isinstance(faults, list | tuple) and not _together(faults) else [faults]:
+            if isinstance(item, Stratum):
+                self.strata.append(item)
+            elif isinstance(item, Sweep):
+                self.sweeps.append(item)
+            elif isinstance(item, Placebo):
+                placebos.append(item.n)
+            elif isinstance(item, BitFlip):
+                self.replay.append((item,))
+            elif isinstance(item, tuple) and _together(item):
+                self.replay.append(item)
+            elif hasattr(item, "__index__"):
+                fresh.append(whole_number("faults", item))
+            else:
+                raise TypeError(
+                    f"faults cannot hold {item!r:.200}. Give a count, a fault, a tuple of faults that act together, "
+                    "a Stratum, a sweep() or a placebo(), or one flat list of these."
+                )
+        if len(fresh) > 1 or len(placebos) > 1:
+            raise ValueError("faults may have one count and one placebo(). For more runs, raise their numbers.")
+        if len(self.strata) > MAX_STRATA:
+            raise ValueError(f"A study may have at most {MAX_STRATA} strata, not {len(self.strata):,}.")
+        _refuse_repeats("stratum", [stratum.name for stratum in self.strata])
+        self.fresh, self.placebo = sum(fresh), sum(placebos)
+
+    def counts(self) -> dict[str, int]:
+        """Runs a task. Those of sweeps depend on the model, and are left out."""
+        drawn = sum(stratum.n for stratum in self.strata)
+        return {"fresh": self.fresh, "stratum": drawn, "replay": len(self.replay), "placebo": self.placebo}
+
+
+def _together(faults: Sequence[object]) -> bool:
+    return isinstance(faults, tuple) and bool(faults) and all(isinstance(fault, BitFlip) for fault in faults)
+
+
+def _refuse_repeats(kind: str, names: list[str]) -> None:
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise ValueError(f"The {kind} {name:.300} is given {times} times, and would count as often. Give it once.")
+
+
+def check_size(tasks: int, runs_a_task: int) -> None:
+    if tasks * runs_a_task > MAX_RUNS:
+        raise ValueError(
+            f"This study has at least {tasks * runs_a_task:,} runs ({runs_a_task:,} on each of {tasks:,} tasks), and the "
+            f"limit is {MAX_RUNS:,}. Ask for fewer faults or tasks, or split it."
+        )
+
+
+class Plan:
+    """The runs of `designs` on `cases`. Only the shapes and formats of `module` are read."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        cases: Sequence[Case],
+        designs: Designs,
+        settings: Settings,
+        *,
+        seed: int,
+        n_bits: int,
+        clean_runs: int,
+    ) -> None:
+        _refuse_repeats("task", [case.name for case in cases])
+        self.module, self.designs, self.settings = module, designs, settings
+        self.cases = {case.name: case for case in cases}
+        self.seed = whole_number("seed", seed)
+        self.n_bits = whole_number("n_bits", n_bits, low=1)
+        self.clean_runs = whole_number("clean_runs", clean_runs, low=1)
+        self._uniform = Pool(module, n_bits=self.n_bits)
+        self._strata = Strata(module, self.n_bits, designs.strata, {})
+        self._replay = [tuple(sorted(resolve(module, faults), key=repr)) for faults in designs.replay]
+        _refuse_repeats("replay of", [" with ".join(map(repr, faults)) for faults in self._replay])
+        self._format = get_format(self._uniform.draw(0).format)
+        if designs.placebo and self.n_bits > self._format.mantissa_bits:
+            raise ValueError(f"A placebo flips {self.n_bits} mantissa bits here, and {self._format.name} has fewer.")
+
+        self._shapes: dict[str, Sequence[int]] = {}
+        self._cells: dict[tuple[str, int], int] = {}
+        for sweep in designs.sweeps:
+            pool = Pool(module, n_bits=1, **sweep.filters)
+            self._shapes |= pool.shapes
+            for cell in ((parameter, bit) for parameter in pool.shapes for bit in pool.bits):
+                self._cells[cell] = max(sweep.n, self._cells.get(cell, 0))
+
+        counts = {"clean": self.clean_runs, **designs.counts(), "sweep": sum(self._cells.values())}
+        self.runs_a_task = {design: n for design, n in counts.items() if n}
+        check_size(len(cases), sum(counts.values()))
+
+    @property
+    def size(self) -> int:
+        return len(self.cases) * sum(self.runs_a_task.values())
+
+    def own_tasks(self) -> list[str]:
+        """The tasks that the user built, which their names would not bring back elsewhere."""
+        workloads = {name.split("/")[0] for name in self.cases} & set(WORKLOADS)
+        listed = [name for workload in workloads for name in list_tasks(workload) if name in self.cases]
+        named = {case.name: case.suite.task for case in resolve_tasks(listed)} if listed else {}
+        return [name for name, case in self.cases.items() if named.get(name) is not case.suite.task]
+
+    def identity(self) -> dict[str, Any]:
+        """What may not change within one study. Both engines give the same tokens, so that choice may."""
+        settings = {name: value for name, value in self.settings.record().items() if name != "engine"}
+        return {"seed": self.seed, "n_bits": self.n_bits, **settings}
+
+    def join_strata(self, earlier: dict[str, Any]) -> dict[str, Any]:
+        """Fit this plan's strata to those of a stored study, and return them all."""
+        self._strata = Strata(self.module, self.n_bits, self.designs.strata, earlier)
+        return self._strata.declared
+
+    @cached_property
+    def _lowest(self) -> Pool:
+        return Pool(self.module, n_bits=self.n_bits, bits=range(self.n_bits))
+
+    def draws(self, task: str) -> Iterator[Draw]:
+        """Each depends only on the seed, the task, the design and its number."""
+        seed = self.seed
+        for n, faults in enumerate(self._replay):
+            yield Draw(f"{task}:replay:{digest(faults)[:12]}", "replay", n, faults)
+        for n in range(self.designs.fresh):
+            yield Draw(f"{task}:fresh:{n}", "fresh", n, (self._uniform.draw(seed, task, n),))
+        for stratum in self.designs.strata:
+            for n in range(stratum.n):
+                fault = self._strata.draw(stratum.name, seed, task, "stratum", stratum.name, n)
+                yield Draw(f"{task}:stratum:{stratum.name}:{n}", "stratum", n, (fault,), stratum.name)
+        for (parameter, bit), count in self._cells.items():
+            for n in range(count):
+                shape = self._shapes[parameter]
+                index = [int(digest(seed, task, parameter, n, axis), 16) % size for axis, size in enumerate(shape)]
+                fault = BitFlip(parameter, index, bit, format=self._format.name)
+                yield Draw(f"{task}:sweep:{parameter}:{bit}:{n}", "sweep", n, (fault,))
+        for n in range(self.designs.placebo):
+            yield Draw(f"{task}:placebo:{n}", "placebo", n, (self._lowest.draw(seed, task, "placebo", n),))
+        for n in range(1, self.clean_runs):
+            yield Draw(f"{task}:clean:{n}", "clean", n)

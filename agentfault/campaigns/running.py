@@ -1,0 +1,83 @@
+"""`run_campaign`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from agentfault.agents.settings import MAX_TOKENS, MAX_TURNS, Settings
+from agentfault.campaigns.cluster import check_portable, connected, run_on_cluster
+from agentfault.campaigns.plan import Choice, Designs, Plan
+from agentfault.campaigns.recording import recording
+from agentfault.campaigns.results import Results, load_results
+from agentfault.engine.model import Model
+from agentfault.errors import checks_keywords
+from agentfault.faults.injection import injected
+from agentfault.tasks.registry import resolve_tasks
+
+
+@checks_keywords
+def run_campaign(
+    model: Model,
+    tasks: Any,
+    *,
+    faults: Choice | Sequence[Choice] = 20,
+    seed: int = 0,
+    n_bits: int = 2,
+    out: str | PathLike[str] | None = None,
+    clean_runs: int = 1,
+    max_tokens: int = MAX_TOKENS,
+    max_turns: int = MAX_TURNS,
+    temperature: float = 0.0,
+    run_seed: int = 0,
+    engine: str = "fast",
+    reply_prefix: str = "",
+    grader: Any = None,
+    address: str | None = None,
+    progress: bool = True,
+) -> Results:
+    """Run each task clean and under many faults, and return every run of the study.
+
+        results = run_campaign(model, "agentdojo/slack", faults=20, seed=0, out="runs/slack")
+        results.outcomes()
+
+    `faults` is a count of fresh faults a task, or a list that may hold faults to replay on each task, tuples of faults
+    that act together, a count, and designs (`Stratum`, `sweep`, `placebo`). `seed` draws the faults, and each drawn
+    one flips `n_bits` bits. `clean_runs` repeats the clean run over that many run seeds.
+
+    With `out`, each run is on disk as it finishes, and the same call goes on where an interrupted one stopped. More
+    faults or tasks extend the study. With the `address` of a running Ray cluster, its workers do the runs. The other
+    keywords are those of `run_agent`.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"model must come from load_model(), and this is a {type(model).__name__}.")
+    if injected(model.module):
+        raise ValueError(
+            "run_campaign() cannot start inside inject(), since its clean runs would not be clean. "
+            "Leave the block, and pass the faults as faults=[...]."
+        )
+    settings = Settings(
+        max_tokens=max_tokens,
+        max_turns=max_turns,
+        temperature=temperature,
+        run_seed=run_seed,
+        engine=engine,
+        reply_prefix=reply_prefix,
+        grader=grader,
+    )
+    designs = Designs(faults)
+    plan = Plan(model.module, resolve_tasks(tasks), designs, settings, seed=seed, n_bits=n_bits, clean_runs=clean_runs)
+    with ExitStack() as stack:
+        if address is not None:
+            source = check_portable(model.source, plan)
+            stack.enter_context(connected(address))
+        folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out).expanduser()
+        with recording(folder, plan, show=progress) as recorder:
+            if address is None:
+                recorder.run_here(model)
+            else:
+                recorder.check_model(model.numerics())
+                run_on_cluster(source, recorder)
+        return load_results(folder)

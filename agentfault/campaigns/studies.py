@@ -1,0 +1,37 @@
+"""From a study file to its runs. All that can be checked without the model's weights is checked first."""
+
+from pathlib import Path
+
+from agentfault.agents.settings import Settings
+from agentfault.campaigns.cluster import check_portable, connected, run_on_cluster
+from agentfault.campaigns.outline import Outline, outline
+from agentfault.campaigns.plan import Designs, Plan, check_size
+from agentfault.campaigns.recording import Progress, recording
+from agentfault.campaigns.store import HEADER, read_header
+from agentfault.campaigns.study_file import Study
+from agentfault.campaigns.study_tasks import study_cases
+from agentfault.engine.loading import load_model
+
+
+def prepare(study: Study) -> tuple[Outline, Progress]:
+    """Plan the study, and match it to its folder. This writes nothing."""
+    settings, designs = Settings(**study.settings.given()), Designs(study.designs())
+    cases = study_cases(study.tasks)
+    check_size(len(cases), study.clean_runs + sum(designs.counts().values()))
+    model = outline(study.model.source())
+    plan = Plan(model.module, cases, designs, settings, seed=study.seed, n_bits=study.n_bits, clean_runs=study.clean_runs)
+    if study.address is not None:
+        check_portable(study.model.source(), plan)
+    folder = Path(str(study.out))
+    return model, Progress(folder, read_header(folder) if (folder / HEADER).exists() else None, plan)
+
+
+def run_study(study: Study, progress: Progress) -> None:
+    """On a cluster, only the workers load the weights."""
+    plan, source = progress.plan, study.model.source()
+    if study.address is not None:
+        with connected(study.address), recording(progress.folder, plan, show=True) as recorder:
+            run_on_cluster(source, recorder)
+        return
+    with recording(progress.folder, plan, show=True) as recorder:
+        recorder.run_here(load_model(**source))

@@ -1,0 +1,172 @@
+"""Study files: the arguments of `load_model` and `run_campaign`, as TOML."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from agentfault.campaigns.designs import Stratum, placebo, sweep
+from agentfault.errors import nearest
+from agentfault.faults.bitflip import parse_faults
+
+MAX_FILE_BYTES = 1_000_000
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError(f"{text!r:.200} has a control character. In a path, write / for \\, or use 'single quotes'")
+    return text
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _named(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
+Numbers = Annotated[list[int], BeforeValidator(_listed)]
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
+
+
+class _Table(BaseModel):
+    """Keys that are left out keep the defaults of the function that gets them."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: Any) -> Any:
+        for key in table if isinstance(table, dict) else ():
+            if key not in cls.model_fields:
+                homes = [home for home, kind in _HOMES.items() if key in kind.model_fields]
+                hint = f"It belongs {homes[0]}." if homes else nearest(key, cls.model_fields)
+                raise ValueError(f"Unknown key {key!r:.200}. {hint}")
+        return table
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
+
+
+class ModelTable(_Table):
+    name: Text | None = None
+    revision: Text | None = None
+    device: Text | None = None
+    device_map: Text | None = None
+    storage: Text | None = None
+    dtype: Text | None = None
+    memory: float | None = None
+
+    def source(self) -> dict[str, Any]:
+        """The keywords of `load_model`."""
+        return {"model" if key == "name" else key: value for key, value in self.given().items()}
+
+
+class TaskTable(_Table):
+    name: Text
+    n: Annotated[int, Field(ge=1)] | None = None
+    seed: int = 0
+
+
+class SettingsTable(_Table):
+    max_tokens: int | None = None
+    max_turns: int | None = None
+    temperature: float | None = None
+    run_seed: int | None = None
+    engine: Text | None = None
+    reply_prefix: str | None = None
+    grader: Text | None = None
+
+
+class SweepTable(_Table):
+    n: int = 1
+    layers: Numbers | None = None
+    modules: Texts | None = None
+    bits: Numbers | None = None
+
+
+class StratumTable(SweepTable):
+    name: Text
+    n: int
+    include_bits: Numbers | None = None
+    rest: bool = False
+
+
+class Study(_Table):
+    model: Annotated[ModelTable, BeforeValidator(_named)] = ModelTable()
+    tasks: Annotated[list[Annotated[TaskTable, BeforeValidator(_named)]], BeforeValidator(_listed)]
+    faults: Annotated[int, Field(ge=0)] | None = None
+    placebo: Annotated[int, Field(ge=0)] | None = None
+    replay: Annotated[list[str], BeforeValidator(_listed)] = []
+    strata: Annotated[list[StratumTable], BeforeValidator(_listed)] = []
+    sweeps: Annotated[list[SweepTable], BeforeValidator(_listed)] = []
+    seed: Annotated[int, Field(ge=0)] = 0
+    n_bits: Annotated[int, Field(ge=1)] = 2
+    clean_runs: Annotated[int, Field(ge=1)] = 1
+    settings: SettingsTable = SettingsTable()
+    out: Text | None = None
+    address: Text | None = None
+
+    @model_validator(mode="after")
+    def _has_a_design(self) -> Self:
+        if self.faults is None and not (self.placebo or self.replay or self.strata or self.sweeps):
+            raise ValueError("It names no faults. Add `faults = 20`, or `faults = 0` for clean runs alone.")
+        return self
+
+    def designs(self) -> list[Any]:
+        """The `faults` of `run_campaign`."""
+        return [
+            self.faults or 0,
+            *map(parse_faults, self.replay),
+            *(Stratum(**table.given()) for table in self.strata),
+            *(sweep(**table.given()) for table in self.sweeps),
+            *([placebo(self.placebo)] if self.placebo else []),
+        ]
+
+
+_HOMES: dict[str, type[_Table]] = {
+    "at the top of the file, above the first [table]": Study,
+    "under [settings]": SettingsTable,
+    "under [model]": ModelTable,
+    "under [[strata]]": StratumTable,
+}
+
+
+def read_study(path: Path) -> Study:
+    """The study in a file. Its `out`, a model's folder and its own tasks' files are relative to that file."""
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than a study file may be ({MAX_FILE_BYTES:,} bytes).")
+    try:
+        study = Study.model_validate(tomllib.loads(data.decode("utf-8-sig")))
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply to be a study file.") from None
+    except ValidationError as error:
+        raise ValueError(f"{path}: {_explain(error.errors()[0])}") from None
+
+    home = path.absolute().parent
+    study.out = str(home / Path(study.out or f"runs/{path.stem}").expanduser())
+    if study.model.name and (folder := home / Path(study.model.name).expanduser()).is_dir():
+        study.model.name = str(folder)
+    for table in study.tasks:
+        if ".py:" in table.name:
+            table.name = str(home / table.name)
+    return study
+
+
+def _explain(error: Any) -> str:
+    place = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    if error["type"] == "missing":
+        return f"The key {place} is missing."
+    if error["type"] == "value_error":
+        return f"In {place}: {error['ctx']['error']}" if place else str(error["ctx"]["error"])
+    expected = "be a table" if error["type"] == "model_type" else error["msg"].removeprefix("Input should ")
+    return f"{place} is {error['input']!r:.200}, and should {expected}."

@@ -1,0 +1,66 @@
+"""`agentfault run`: the campaign that a study file describes."""
+
+import argparse
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agentfault.campaigns.estimate import Estimate
+    from agentfault.campaigns.recording import Progress
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "Run the study that a TOML file describes. Run it again to go on after an interruption."
+    parser = subparsers.add_parser("run", help="run or resume a study", description=summary)
+    parser.add_argument("study", type=Path, help="the study file")
+    parser.add_argument("--dry-run", action="store_true", help="check the file and estimate the cost, running nothing")
+    parser.add_argument("--address", metavar="HOST:PORT", help="a running Ray cluster, in place of the file's address")
+    parser.set_defaults(func=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from agentfault.campaigns.study_file import read_study
+
+    # A mistake in the file shows before the slow imports.
+    study = read_study(arguments.study)
+    study.address = arguments.address or study.address
+
+    from agentfault.campaigns.estimate import estimate
+    from agentfault.campaigns.studies import prepare, run_study
+
+    model, progress = prepare(study)
+    print(_plan_text(progress), flush=True)
+    if own := progress.plan.own_tasks():
+        warnings.warn(
+            f"The tools of your own tasks, such as {own[0]!r}, really execute in this study, with corrupted arguments. "
+            "Give them fakes, never real accounts, files or devices.",
+            stacklevel=1,
+        )
+    if arguments.dry_run:
+        print(_estimate_text(estimate(progress, model, study.model.device)))
+        return
+    run_study(study, progress)
+    print(f"The study is complete. For its tables, run `agentfault report` on {progress.folder}")
+
+
+def _plan_text(progress: "Progress") -> str:
+    plan = progress.plan
+    designs = ", ".join(f"{n:,} {design}" for design, n in plan.runs_a_task.items())
+    return (
+        f"Tasks      {len(plan.cases):,}\n"
+        f"Each task  {designs}\n"
+        f"Runs       {plan.size:,}, of which {progress.left():,} are left to do"
+    )
+
+
+def _estimate_text(cost: "Estimate") -> str:
+    minutes = cost.seconds / 60
+    time = f"{minutes:,.0f} min" if minutes < 120 else f"{minutes / 60:,.1f} h"
+    return (
+        f"Prompts    {cost.prompt_tokens:,.0f} tokens on average in the first turn\n"
+        f"Tokens     about {cost.read_tokens:,.0f} to read and {cost.written_tokens:,.0f} to write\n"
+        f"Time       about {time if minutes >= 1 else 'a minute or less'} on one machine like this one\n"
+        "The time is a rough guide, from the speed of a matrix product here and typical lengths of replies.\n"
+        "No weights were loaded, no tool was called and nothing was written."
+    )
