@@ -15,9 +15,12 @@ def call(name, /, **arguments):
 class ScriptedEngine:
     """Answers at once, within the request's limits. `requests` has all that it was asked."""
 
-    def __init__(self, script, tokenizer, context):
-        self.script, self.tokenizer, self.context = script, tokenizer, context
-        self.requests = []
+    def __init__(self, script, model, context):
+        self.script, self.tokenizer, self.context = script, model.tokenizer, context
+        self.real, self.requests = model.engine, []
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
 
     def submit(self, request):
         if len(request.prompt) >= self.context:
@@ -43,11 +46,11 @@ class ScriptedEngine:
 
 
 def scripted_model(script, *, context=1_000_000):
-    """A tiny model that follows `script`. Faults resolve against its weights, and change only what the script lets them.
+    """A tiny model that follows `script`. Faults change only what the script lets them change.
 
     `script` is a list of reply texts by turn, whose last one repeats, or `script(request, prompt_text)`, which
     returns a text, or a Future of a Reply. The turn is `request.noise[-1]`, and the task `request.noise[1]`.
     """
     model = tiny_model()
-    model.engine = ScriptedEngine(script, model.tokenizer, context)
+    model.engine = ScriptedEngine(script, model, context)
     return model
