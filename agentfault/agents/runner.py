@@ -16,14 +16,15 @@ from agentfault.agents.provider import CONCURRENCY
 from agentfault.agents.settings import Settings
 from agentfault.errors import whole_number
 from agentfault.faults.bitflip import BitFlip
-from agentfault.faults.sites import describe, resolve
+from agentfault.faults.injection import describe
+from agentfault.faults.sites import resolve
 from agentfault.records import Run
 from agentfault.tasks.base import Case
 
 if TYPE_CHECKING:
     from agentfault.engine.model import Model
 
-CHUNK = 512
+CHUNK = 1024
 """The most jobs in one eval. Inspect's memory grows until an eval ends, and the engine's batch drains when it does."""
 
 _start_order = count()
