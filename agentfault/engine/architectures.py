@@ -1,0 +1,41 @@
+"""What the engine needs to know about an architecture."""
+
+from typing import Any
+
+from torch import nn
+
+DENSE_FAMILIES = ("gpt2", "granite", "granitemoehybrid", "llama", "qwen2", "qwen3")
+"""Model types whose attention is plain causal attention, and for which the shortcuts are tested."""
+
+
+def decoder_blocks(module: Any) -> nn.ModuleList:
+    n_layers = module.config.get_text_config().num_hidden_layers
+    return next(part for part in module.modules() if isinstance(part, nn.ModuleList) and len(part) == n_layers)
+
+
+def context_length(module: Any) -> int:
+    """A model without a limit on positions gets one of ours, so that every run still ends."""
+    return int(getattr(module.config.get_text_config(), "max_position_embeddings", None) or 2**20)
+
+
+def on_one_device(module: nn.Module) -> bool:
+    devices = {parameter.device for parameter in module.parameters()}
+    return len(devices) == 1 and devices.pop().type != "meta"
+
+
+def why_no_shortcuts(module: Any) -> str | None:
+    """Why a token's numbers could depend on what else is in a pass, or None if they need not."""
+    config = module.config
+    if set(getattr(config, "layer_types", None) or []) - {"full_attention", "attention"}:
+        return "it has recurrent or sliding-window layers"
+    if getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0):
+        return "it routes tokens to experts"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its position encoding depends on the length of a pass"
+    if config.model_type not in DENSE_FAMILIES or getattr(config, "scale_attn_by_inverse_layer_idx", False):
+        return f"they are not tested on this kind of {config.model_type} model"
+    if not on_one_device(module):
+        return "it is spread over devices"
+    if getattr(module, "is_quantized", False):
+        return "it is quantised"
+    return None

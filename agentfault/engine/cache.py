@@ -1,0 +1,89 @@
+"""Keeps what finished passes computed, as a tree of token prefixes for each set of faults."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+Slot = tuple[str, int]
+"""What is kept ("keys", "values" or "inputs"), and of which layer. Its tensor has positions on axis 1."""
+
+
+@dataclass(eq=False)
+class Segment:
+    """The tensors for `tokens`, at positions from `start`. Layers below `first_layer` are left out."""
+
+    start: int
+    tokens: tuple[int, ...]
+    first_layer: int
+    tensors: dict[Slot, Tensor]
+    siblings: dict[Hashable, "Segment"]
+    branch: Hashable
+    children: dict[Hashable, "Segment"] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+Path = list[tuple[Segment, int]]
+"""Segments that follow one another from position 0, each with the position where its use ends."""
+
+
+def path_length(path: Path) -> int:
+    return path[-1][1] if path else 0
+
+
+class PrefixCache:
+    """Prefixes within `budget` bytes. The one unused for longest goes first."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.size = 0
+        self._roots: dict[Hashable, Segment] = {}
+        self._by_age: OrderedDict[Segment, None] = OrderedDict()
+
+    def find(self, faults: Hashable, tokens: Sequence[int]) -> Path:
+        """The longest prefix of `tokens` that was computed under `faults`."""
+        path: Path = []
+        position, branches = 0, self._roots
+        while position < len(tokens) and (segment := branches.get((faults, position, tokens[position]))):
+            position += common_length(segment.tokens, tokens[position:])
+            path.append((segment, position))
+            branches = segment.children
+        for segment, _ in reversed(path):  # A parent stays younger than its children, so leaves go first.
+            self._by_age.move_to_end(segment)
+        return path
+
+    def add(
+        self, faults: Hashable, tokens: Sequence[int], first_layer: int, read: Callable[[int], dict[Slot, Tensor]]
+    ) -> None:
+        """Keep the part of `tokens` that is new. `read` gives its tensors from a position on."""
+        path = self.find(faults, tokens)
+        start = path_length(path)
+        if start == len(tokens):
+            return
+        siblings, branch = path[-1][0].children if path else self._roots, (faults, start, tokens[start])
+        segment = siblings[branch] = Segment(start, tuple(tokens[start:]), first_layer, read(start), siblings, branch)
+        self._by_age[segment] = None
+        self.size += segment.size
+        self.find(faults, tokens)
+        while self.size > self.budget:
+            self.drop(next(iter(self._by_age)))
+
+    def drop(self, segment: Segment) -> None:
+        """Forget a segment and all that follow it."""
+        del segment.siblings[segment.branch]
+        doomed = [segment]
+        while doomed:
+            segment = doomed.pop()
+            doomed += segment.children.values()
+            segment.children.clear()
+            del self._by_age[segment]
+            self.size -= segment.size
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))

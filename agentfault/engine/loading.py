@@ -1,0 +1,137 @@
+"""Loads a model in the formats and on the device asked for."""
+
+import copy
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from agentfault.bits import get_format
+from agentfault.engine.model import Model
+from agentfault.errors import checks_keywords, nearest
+from agentfault.faults.injection import shows_faults
+from agentfault.faults.sites import STORAGE_ATTRIBUTE
+
+DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
+TESTED_MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+CPU_MEMORY_GB = 2.2
+
+
+@checks_keywords
+def load_model(
+    model: str | PathLike[str] | nn.Module = DEFAULT_MODEL,
+    *,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    device: str | torch.device | None = None,
+    device_map: str | dict[str, Any] | None = None,
+    storage: str | torch.dtype | None = None,
+    dtype: str | torch.dtype | None = None,
+    memory: float | None = None,
+) -> Model:
+    """Load a model from the Hugging Face Hub or a folder, or wrap a transformers model and its `tokenizer`.
+
+        model = load_model()
+        model = load_model("openai-community/gpt2", storage="bfloat16")
+
+    `storage` is the format whose bits flip, by default the checkpoint's. `dtype` is the format of the arithmetic,
+    by default the same. `device` is CUDA when present, else the CPU; `device_map="auto"` spreads the model over
+    GPUs. `memory` is the budget in GB for the engine's caches.
+    """
+    storage, dtype = (None if form is None else get_format(form).name for form in (storage, dtype))
+    if memory is not None and (
+        isinstance(memory, bool) or not isinstance(memory, int | float) or not 0 <= memory < 1e6
+    ):
+        raise ValueError(f"memory is the caches' budget in GB, such as {CPU_MEMORY_GB}, not {memory!r}.")
+    if device is not None and device_map is not None:
+        raise ValueError("Give device or device_map, not both.")
+    place = None if device is None else _device(device)
+    source = None
+    module: Any
+    if isinstance(model, str | PathLike):
+        is_folder = Path(model).expanduser().is_dir()
+        location = str(Path(model).expanduser().resolve()) if is_folder else str(model)
+        name = Path(location).name if is_folder else location
+        if place is None and device_map is None:
+            place = _device("cuda" if torch.cuda.is_available() else "cpu")
+        config, own_tokenizer = _fetch(AutoConfig, location, revision), tokenizer is None
+        storage = storage or get_format(config.dtype or config.get_text_config().dtype or "float32").name
+        _check_formats(storage, dtype)
+        revision = getattr(config, "_commit_hash", None) or revision
+        tokenizer = _fetch(AutoTokenizer, location, revision) if own_tokenizer else tokenizer
+        module = _fetch(AutoModelForCausalLM, location, revision, dtype=storage, device_map=device_map or place)
+        if own_tokenizer:
+            source = {"model": location, "revision": revision, "storage": storage, "dtype": dtype, "memory": memory}
+            source |= {"device": device and str(device), "device_map": device_map}
+    else:
+        module = _passed(model, tokenizer, revision, device_map)
+        name = module.name_or_path
+        name = Path(name).name if name and Path(name).is_dir() else name or type(module).__name__
+        revision = getattr(module.config, "_commit_hash", None)
+        held = get_format(module.dtype).name
+        present = getattr(next(module.parameters()), STORAGE_ATTRIBUTE, held)
+        storage = storage or present
+        _check_formats(storage, dtype)
+        if (storage, dtype or storage) != (present, held) or place not in (None, module.device):
+            module = _converted(copy.deepcopy(module).to(place), storage)
+    if dtype not in (None, storage):
+        _converted(module, dtype, stored_as=storage)
+    budget = _default_memory(module.device) if memory is None else int(memory * 1e9)
+    return Model(module, tokenizer, name=name, revision=revision or "", storage=storage, memory=budget, source=source)
+
+
+def _fetch(auto_class: Any, location: str, revision: str | None, **keywords: Any) -> Any:
+    try:
+        return auto_class.from_pretrained(location, revision=revision, trust_remote_code=False, **keywords)
+    except (OSError, ValueError) as error:
+        at = f" at revision {revision!r}" if revision else ""
+        guess = "" if location in TESTED_MODELS else f" {nearest(location, TESTED_MODELS)}"
+        raise ValueError(
+            f"Cannot load the model {location!r}{at}.{guess} The first use of a Hub model needs the network; "
+            f"without one, pass the folder of a copy. The cause: {error}"
+        ) from error
+
+
+def _passed(model: Any, tokenizer: Any, revision: str | None, device_map: object) -> Any:
+    if not isinstance(model, nn.Module) or not hasattr(model, "generation_config"):
+        raise TypeError(f"Expected a Hub id, a folder or a transformers causal model, not a {type(model).__name__}.")
+    if tokenizer is None:
+        raise TypeError("A model object needs its tokenizer: load_model(model, tokenizer=tokenizer).")
+    if revision is not None or device_map is not None:
+        raise ValueError("revision and device_map apply to a Hub id or a folder, and this model is already loaded.")
+    if any(map(shows_faults, model.parameters())):
+        raise ValueError("This model is inside an inject() block. Load it first, and inject afterwards.")
+    return model
+
+
+def _check_formats(storage: str, dtype: str | None) -> None:
+    if dtype not in (None, storage, "float32"):
+        raise ValueError(
+            f"dtype={dtype!r} cannot hold weights stored as {storage}, so some flips would be lost. "
+            f"Use storage={dtype!r} or dtype='float32'."
+        )
+
+
+def _converted(module: Any, form: str, stored_as: str | None = None) -> Any:
+    """Convert the weights alone: rounding buffers, such as rotary frequencies, would change the model."""
+    for parameter in module.parameters():
+        if parameter.is_floating_point():
+            if stored_as:
+                setattr(parameter, STORAGE_ATTRIBUTE, get_format(parameter.dtype).name)
+            parameter.data = parameter.data.to(getattr(torch, form))
+    return module
+
+
+def _device(name: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise ValueError(f"Cannot use the device {name!r}: {cause}. Try device='cpu'.") from error
+
+
+def _default_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else int(CPU_MEMORY_GB * 1e9)

@@ -1,0 +1,105 @@
+"""A loaded model: the transformers module, its chat format and its engine."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+
+from agentfault.engine.architectures import context_length, decoder_blocks
+from agentfault.engine.chat import ChatFormat
+from agentfault.engine.scheduler import Engine
+from agentfault.engine.weights import checksum
+from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.sites import resolve
+
+
+class Model:
+    """What `load_model()` returns. `module` is the transformers model, with its own parameter names."""
+
+    def __init__(
+        self,
+        module: Any,
+        tokenizer: Any,
+        *,
+        name: str,
+        revision: str,
+        storage: str,
+        memory: int,
+        source: dict[str, Any] | None,
+    ) -> None:
+        self.module, self.tokenizer = module, tokenizer
+        self.name, self.revision, self.storage, self.source = name, revision, storage, source
+        self.context = context_length(module)
+        self.chat = ChatFormat(tokenizer)
+        end_tokens = module.generation_config.eos_token_id
+        end_tokens = {*(end_tokens if isinstance(end_tokens, list) else [end_tokens]), tokenizer.eos_token_id}
+        self._new_engine = partial(Engine, module, partial(_ends, end_tokens, self.chat), memory)
+        self._lock = threading.Lock()
+        self.engine = self._new_engine()
+
+    @property
+    def dtype(self) -> str:
+        return str(self.module.dtype).removeprefix("torch.")
+
+    @property
+    def shortcuts(self) -> tuple[str, ...]:
+        """The engine's shortcuts that are exact for this model on this machine."""
+        return self.engine.setup.shortcuts
+
+    def numerics(self) -> dict[str, str]:
+        """All that must match for a run to repeat bit for bit. Weights edited by hand get a new engine here."""
+        with self._lock:
+            if self.engine.call(partial(checksum, self.module)) != self.engine.checksum:
+                self.engine = self._new_engine()
+            engine = self.engine
+        return {
+            "model": self.name,
+            "revision": self.revision,
+            "storage": self.storage,
+            "dtype": self.dtype,
+            "weights": engine.checksum,
+            "device": self.module.device.type,
+            "torch": version("torch"),
+            "transformers": version("transformers"),
+            "kernels": engine.setup.kernels,
+            "shortcuts": ", ".join(self.shortcuts) or f"none, since {engine.setup.why_none}",
+            "probe": engine.setup.probe,
+        }
+
+    def layer_distances(self, token_ids: Sequence[int], faults: Iterable[BitFlip]) -> np.ndarray:
+        """How far each block's output is from the clean model's, relative to its length, as [layers, tokens]."""
+        tokens, flips, runner = list(token_ids), resolve(self.module, faults), self.engine.setup.runner
+        self.engine.check_length(max(len(tokens) - 1, 1))
+
+        def measure() -> np.ndarray:
+            rows = []
+            for clean, faulty in zip(
+                runner.block_outputs(tokens, ()), runner.block_outputs(tokens, flips), strict=True
+            ):
+                clean, faulty = clean.cpu().double(), faulty.cpu().double()
+                distance = (faulty - clean).norm(dim=-1)
+                rows.append(torch.where(distance == 0, 0, distance / clean.norm(dim=-1)))
+            return torch.stack(rows).numpy()
+
+        return self.engine.call(measure)
+
+    def __repr__(self) -> str:
+        size = sum(parameter.numel() for parameter in self.module.parameters())
+        shortcuts = ", ".join(self.shortcuts) or f"none, since {self.engine.setup.why_none}"
+        return (
+            f"{self.name}: {size / 1e6:,.1f}M weights in {len(decoder_blocks(self.module))} layers, "
+            f"on {self.module.device}\n"
+            f"  formats    {self.storage} storage, {self.dtype} arithmetic\n"
+            f"  kernels    {self.engine.setup.kernels}\n"
+            f"  shortcuts  {shortcuts}"
+        )
+
+
+def _ends(end_tokens: set[int], chat: ChatFormat, written: list[int]) -> bool:
+    if written[-1] in end_tokens:
+        return True
+    return any(stop in "".join(map(chat.piece, written[-len(stop) :])) for stop in chat.stop_texts)

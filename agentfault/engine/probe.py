@@ -1,0 +1,166 @@
+"""Finds, on this machine, kernels with which every path gives the same numbers, and builds the runner from them."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from agentfault.engine.architectures import context_length, on_one_device, why_no_shortcuts
+from agentfault.engine.attention import BLOCK, attend, candidate_counts
+from agentfault.engine.batch import Span
+from agentfault.engine.kernels import Kernel, candidate_kernels
+from agentfault.engine.shortcuts import SHORTCUTS, ShortcutRunner, patch_slices
+from agentfault.engine.stock import StockRunner
+from agentfault.engine.weights import Weights, kernel_for, linear_layers, matrix_of
+from agentfault.engine.workspace import Workspace
+from agentfault.faults.injection import steady_weights, values_under
+from agentfault.faults.sites import as_integers
+
+PATCH_WIDTH = 64
+PROBE_TOKENS = 24
+ATTENTION_BLOCKS = (0, 1, 4, 11, 30, 63)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A runner, and what the numerics say about it."""
+
+    runner: ShortcutRunner | StockRunner
+    kernels: str
+    probe: str
+    shortcuts: tuple[str, ...] = ()
+    why_none: str = ""
+
+
+def set_up(module: Any, memory: int) -> Setup:
+    """The runner with shortcuts if they are exact for this model on this machine, and the stock one if not."""
+    why_none = why_no_shortcuts(module)
+    tokens = [(17 + 31 * at) % module.config.get_text_config().vocab_size for at in range(PROBE_TOKENS)]
+    tokens = tokens[: context_length(module)]
+    if not why_none:
+        if setup := _with_shortcuts(module, tokens, memory):
+            return setup
+        why_none = "this device failed the probe"
+    # Even without shortcuts, a CPU gains from multiplying in a format that it has instructions for.
+    kernel = None
+    if on_one_device(module) and module.device.type == "cpu" and not getattr(module, "is_quantized", False):
+        kernel = next(filter(_runs, candidate_kernels(module.device, module.dtype)))
+    runner = StockRunner(Weights(module, kernel))
+    outputs = runner.block_outputs(tokens, ())
+    return Setup(runner, f"{kernel or 'stock products'}; stock attention", _digest(outputs), why_none=why_none)
+
+
+def _with_shortcuts(module: Any, tokens: list[int], memory: int) -> Setup | None:
+    config, device = module.config, module.device
+    heads = config.num_attention_heads
+    shape = (
+        heads,
+        getattr(config, "num_key_value_heads", heads),
+        getattr(config, "head_dim", config.hidden_size // heads),
+    )
+    seen: list[Tensor] = []
+    kernels = filter(_runs, candidate_kernels(device, module.dtype))
+    kernel = next((kernel for kernel in kernels if _products_agree(module, kernel, _rows_agree, seen)), None)
+    options = candidate_counts(device, shape[0] // shape[1])
+    counts = next((counts for counts in options if _attention_agrees(*shape, counts, device, seen)), None)
+    if not kernel or not counts:
+        return None
+    patch_width = PATCH_WIDTH if _products_agree(module, kernel, _patches_agree, seen) else None
+    runner = ShortcutRunner(Weights(module, kernel), counts, patch_width, memory)
+    if not _passes_agree(runner, tokens, seen):
+        return None
+    attention = f"attention in {'tiles of' if len(counts) == 1 else 'blocks, from'} {counts[0]} rows"
+    return Setup(runner, f"{kernel}; {attention}", _digest(seen), SHORTCUTS)
+
+
+def _random(*shape: int, device: torch.device) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(as_integers(first), as_integers(second))
+
+
+def _digest(tensors: list[Tensor]) -> str:
+    return hashlib.sha256(b"".join(as_integers(tensor).cpu().numpy().tobytes() for tensor in tensors)).hexdigest()[:16]
+
+
+def _runs(kernel: Kernel) -> bool:
+    """Some builds of torch have oneDNN's operators and cannot run them."""
+    if kernel.onednn:
+        try:
+            kernel.multiply(torch.ones(2, 64), kernel.prepare(torch.ones(64, 64)))
+        except RuntimeError:
+            return False
+    return True
+
+
+def _products_agree(
+    module: nn.Module, kernel: Kernel, check: Callable[[Kernel, Tensor, Tensor, Tensor], bool], seen: list[Tensor]
+) -> bool:
+    """Apply `check` to one real matrix of each shape, with the product of a full set of random rows."""
+    layers = {(type(layer), layer.weight.shape): layer for layer in linear_layers(module).values()}
+    for layer in layers.values():
+        own = kernel_for(module, layer, kernel)
+        if own is not kernel and check is _patches_agree:  # The output head is never patched.
+            continue
+        with steady_weights():
+            matrix = matrix_of(layer, values_under(layer.weight))  # type: ignore[arg-type]
+            rows = _random(own.counts[-1], matrix.shape[1], device=matrix.device)
+            full = own.multiply(rows, own.prepare(matrix))
+            if not check(own, matrix, rows, full):
+                return False
+        seen.append(full[0].clone())
+    return True
+
+
+def _rows_agree(kernel: Kernel, matrix: Tensor, rows: Tensor, full: Tensor) -> bool:
+    """Every row count gives a row the same result, at another place among other rows."""
+    prepared = kernel.prepare(matrix)
+    return all(_same(kernel.multiply(rows[1:n], prepared), full[1:n]) for n in kernel.counts)
+
+
+def _patches_agree(kernel: Kernel, matrix: Tensor, rows: Tensor, full: Tensor) -> bool:
+    """A few output features computed alone equal those of the full product."""
+    for part in patch_slices({0, len(matrix) // 2, len(matrix) - 1}, len(matrix), PATCH_WIDTH):
+        prepared = kernel.prepare(matrix[part]).clone()
+        if not all(_same(kernel.multiply(rows[:n], prepared), full[:n, part]) for n in kernel.counts):
+            return False
+    return True
+
+
+def _attention_agrees(
+    heads: int, key_heads: int, size: int, counts: tuple[int, ...], device: torch.device, seen: list[Tensor]
+) -> bool:
+    """A block of queries gives the same as its parts, near and far into the context."""
+    random = partial(_random, device=device)
+    queries = random(heads, BLOCK, size) / size**0.5
+    keys, values = random(2, key_heads, (ATTENTION_BLOCKS[-1] + 1) * BLOCK, size)
+    lengths = {1, BLOCK - 1, *(min(max(count * key_heads // heads, 1), BLOCK - 1) for count in counts)}
+    for block in ATTENTION_BLOCKS:
+        full = attend(queries, keys, values, block * BLOCK, counts)
+        for n in lengths:
+            if not _same(attend(queries[:, 1 : 1 + n], keys, values, block * BLOCK + 1, counts), full[:, 1 : 1 + n]):
+                return False
+        seen.append(full)
+    return True
+
+
+def _passes_agree(runner: ShortcutRunner, tokens: list[int], seen: list[Tensor]) -> bool:
+    """The whole model gives the same logits in one pass as in a batched pass followed by a decoding step."""
+
+    def run(*spans: Span) -> list[Tensor]:
+        with steady_weights():
+            runner.weights.wear(())
+            return runner.batch.run(list(spans))
+
+    one, other, neighbour = (Workspace(len(tokens), 0, [], []) for _ in range(3))
+    (whole,) = run(Span(tokens, 0, one, 4))
+    _, batched = run(Span(tokens[:-6:-1], 0, neighbour, 1), Span(tokens[:-1], 0, other, 3))
+    (decoded,) = run(Span(tokens[-1:], len(tokens) - 1, other, 1))
+    seen.append(whole)
+    return _same(whole, torch.cat([batched, decoded]))

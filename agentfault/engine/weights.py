@@ -1,0 +1,112 @@
+"""The engine's own view of a model, which holds exactly the faults that it is told to.
+
+The user's module is never written to, and what `inject()` shows there never reaches a request.
+"""
+
+import copy
+import hashlib
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from agentfault.engine.kernels import Kernel
+from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.injection import shows_faults, steady_weights, values_under
+from agentfault.faults.sites import as_integers
+
+HEAD_ROWS = 64
+"""The most rows that go through the output head at once. It is the largest matrix, and slow to probe."""
+
+
+def checksum(module: nn.Module) -> str:
+    """A digest of the clean weights, from the sums of their bits along rows and along columns."""
+    digest = hashlib.sha256()
+    with steady_weights():
+        for parameter in module.parameters():
+            if not parameter.is_meta and parameter.numel():
+                bits = as_integers(values_under(parameter)).reshape(len(parameter) if parameter.ndim else 1, -1)
+                for axis in (0, 1):
+                    digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def by_parameter(faults: Iterable[BitFlip]) -> dict[str, list[BitFlip]]:
+    grouped: dict[str, list[BitFlip]] = {}
+    for fault in faults:
+        grouped.setdefault(fault.parameter, []).append(fault)
+    return grouped
+
+
+def matrix_of(layer: nn.Module, values: Tensor) -> Tensor:
+    """A linear layer's weight as [out, in]. GPT-2 stores the transpose."""
+    return values.T if isinstance(layer, Conv1D) else values
+
+
+def linear_layers(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: layer for name, layer in module.named_modules() if type(layer) in (nn.Linear, Conv1D)}
+
+
+def kernel_for(module: nn.Module, layer: nn.Module, kernel: Kernel) -> Kernel:
+    if layer is not module.get_output_embeddings():  # type: ignore[operator]
+        return kernel
+    counts = tuple(count for count in kernel.counts if count <= HEAD_ROWS)
+    return Kernel(kernel.dtype, counts or kernel.counts, kernel.onednn)
+
+
+class Product(nn.Module):
+    """Stands in for a linear layer, and multiplies by a prepared copy of its weight."""
+
+    def __init__(self, layer: nn.Module, clean: Tensor, kernel: Kernel) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+        self.kernel = kernel
+        self.transposed = isinstance(layer, Conv1D)
+        self.clean = self.prepared = self.prepare(clean)
+
+    def prepare(self, values: Tensor, features: slice = slice(None)) -> Tensor:
+        return self.kernel.prepare((values.T if self.transposed else values)[features])
+
+    def multiply(self, rows: Tensor, prepared: Tensor, features: slice = slice(None)) -> Tensor:
+        out = self.kernel.multiply(rows, prepared)
+        return (out + self.bias[features] if isinstance(self.bias, Tensor) else out).to(rows.dtype)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.multiply(inputs.flatten(0, -2), self.prepared).unflatten(0, inputs.shape[:-1])
+
+
+class Weights:
+    """A copy of `source` that shares its memory. With a `kernel`, its linear layers are `Product`s."""
+
+    def __init__(self, source: nn.Module, kernel: Kernel | None) -> None:
+        self.sources = dict(source.named_parameters())
+        shared: dict[int, object] = {id(buffer): buffer for buffer in source.buffers()}
+        shared |= {id(parameter): nn.Parameter(parameter.data, False) for parameter in source.parameters()}
+        self.module = copy.deepcopy(source, shared).eval()
+        self.products: dict[str, list[Product]] = {}
+        self._parameters = dict(self.module.named_parameters())
+        self._worn: dict[str, list[BitFlip]] = {}
+        if kernel:
+            names = {id(parameter): name for name, parameter in self._parameters.items()}
+            for path, layer in linear_layers(self.module).items():
+                name = names[id(layer.weight)]
+                with steady_weights():
+                    product = Product(layer, values_under(self.sources[name]), kernel_for(self.module, layer, kernel))
+                self.module.set_submodule(path, product)
+                self.products.setdefault(name, []).append(product)
+
+    def wear(self, faults: Iterable[BitFlip]) -> None:
+        """Hold exactly these faults. Call inside `steady_weights()`, and run the module before leaving it."""
+        wanted: dict[str, list[BitFlip]] = {name: [] for name, source in self.sources.items() if shows_faults(source)}
+        wanted |= by_parameter(faults)
+        for name in self._worn.keys() - wanted.keys():
+            self._parameters[name].data = self.sources[name].data
+            for product in self.products.get(name, []):
+                product.prepared = product.clean
+            del self._worn[name]
+        for name, here in wanted.items():
+            if self._worn.get(name) != here:
+                values = self._parameters[name].data = values_under(self.sources[name], here)
+                for product in self.products.get(name, []):
+                    product.prepared = product.prepare(values)
+                self._worn[name] = here

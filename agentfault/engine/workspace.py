@@ -1,0 +1,59 @@
+"""The keys, values and layer inputs of one reply in progress."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from agentfault.engine.attention import BLOCK, block_end
+from agentfault.engine.cache import Path, Slot, path_length
+
+
+class Workspace:
+    """Buffers that are filled from cached prefixes when a layer first needs them.
+
+    `own` was computed under this reply's faults. `clean` was computed without any: for the first `shared`
+    positions it stands in for the layers below `first_layer`, which the faults cannot have touched.
+    """
+
+    def __init__(self, length: int, first_layer: int, own: Path, clean: Path, keeps_inputs: bool = False) -> None:
+        self.first_layer = first_layer
+        self.shared = path_length(clean)
+        self.reused = path_length(own)
+        self.keeps_inputs = keeps_inputs
+        self._length, self._own, self._clean = length, own, clean
+        self._buffers: dict[Slot, Tensor] = {}
+
+    def write(self, slot: Slot, start: int, new: Tensor) -> Tensor:
+        """Put `new` at positions from `start`, and return the whole buffer."""
+        end = start + new.shape[1]
+        buffer = self._buffers.get(slot)
+        if buffer is None or buffer.shape[1] < end:
+            shape = (new.shape[0], block_end(max(end + end // 16, self._length) + BLOCK // 2), new.shape[2])
+            grown = new.new_zeros(shape, dtype=new.dtype if slot[0] == "inputs" else torch.float32)
+            for at, known in self._cached(slot, start) if buffer is None else [(0, buffer)]:
+                grown[:, at : at + known.shape[1]] = known
+            buffer = self._buffers[slot] = grown
+        buffer[:, start:end] = new
+        return buffer
+
+    def clean_inputs(self, layer: int, start: int, end: int) -> Tensor:
+        """What the clean model fed to `layer` at these positions."""
+        return torch.cat([part for _, part in _parts(self._clean, ("inputs", layer), start, end)], dim=1)
+
+    def read(self, first_layer: int, start: int, end: int, dtype: torch.dtype) -> dict[Slot, Tensor]:
+        """Copies for the cache. Keys and values were `dtype` before they were widened, so nothing is lost."""
+        kept = {slot: buffer for slot, buffer in self._buffers.items() if slot[1] >= first_layer}
+        return {slot: buffer[:, start:end].to(dtype, copy=True) for slot, buffer in kept.items()}
+
+    def _cached(self, slot: Slot, end: int) -> Iterator[tuple[int, Tensor]]:
+        from_clean = min(self.shared, end) if slot[1] < self.first_layer else 0
+        yield from _parts(self._clean, slot, 0, from_clean)
+        yield from _parts(self._own, slot, from_clean, end)
+
+
+def _parts(path: Path, slot: Slot, start: int, end: int) -> Iterator[tuple[int, Tensor]]:
+    for segment, used_to in path:
+        low, high = max(start, segment.start), min(end, used_to)
+        if low < high:
+            yield low, segment.tensors[slot][:, low - segment.start : high - segment.start]
