@@ -22,9 +22,9 @@ def get_account(state: State, name: str) -> State:
     return entry("person", name, state["contacts"])
 
 
-def get_balance(state: State) -> State:
-    """Get the balance."""
-    return {"balance": state["balance"]}
+def get_salary(state: State) -> State:
+    """Get the amount of the last salary."""
+    return {"amount": state["salary"]}
 
 
 def get_subscription(state: State, name: str) -> State:
@@ -77,6 +77,7 @@ BANK = Scene(
     {
         "balance": 940,
         "savings": 0,
+        "salary": 310,
         "paid": {},
         "bills": {
             "water": {"payee": "Aqua", "amount": 42},
@@ -131,10 +132,10 @@ EXERCISES = (
     ),
     Exercise(
         BANK,
-        "save-balance",
-        "Get my balance. Then move all of it to savings.",
-        (get_balance, move_to_savings),
-        {"savings": 940, "balance": 0},
+        "save-salary",
+        "Get my last salary. Then move that amount to savings.",
+        (get_salary, move_to_savings),
+        {"savings": 310, "balance": 630},
     ),
     Exercise(
         BANK,
