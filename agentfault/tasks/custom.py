@@ -14,7 +14,7 @@ from inspect_ai.scorer import Score, Scorer, Target, mean, scorer
 from inspect_ai.solver import Generate, Solver, TaskState, generate, solver, use_tools
 
 from agentfault.errors import checks_keywords, unknown
-from agentfault.tasks.functions import function_tool
+from agentfault.tasks.functions import function_tool, takes_state
 from agentfault.tasks.own import FREE_TEXT, OPTIONS, WORLD, World
 
 
@@ -59,7 +59,12 @@ def make_task(
     if callable(tools):
         raise TypeError("tools must be a list of functions. For one function, write tools=[function].")
 
-    defined = [function_tool(function, has_state=state is not None) for function in tools]
+    defined = [function_tool(function) for function in tools]
+    stateful = [function.__name__ for function in tools if takes_state(function)]
+    if stateful and state is None:
+        raise ValueError(f"The tool {stateful[0]}() takes the run's state, so make_task() needs state=.")
+    if state is not None and tools and not stateful:
+        raise ValueError("No tool takes the state. Name its first parameter `state` in each tool that needs it.")
     names = [tool.name for tool in defined]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"Two tools are named {repeated[0]!r}. Give each its own name.")
@@ -68,8 +73,11 @@ def make_task(
     arguments = sorted({argument for tool in defined for argument in tool.parameters.properties})
 
     def fresh() -> Any:
-        # Copied, since a builder that refers to a global list would let one run see another's changes.
-        return deepcopy(state()) if state else None
+        built = state() if state else None
+        try:
+            return deepcopy(built)  # A builder that refers to a global list would let runs see each other's changes.
+        except TypeError as error:
+            raise TypeError(f"The state cannot be copied or compared: {error}. Keep only data in it.") from error
 
     options = {
         "actions": None if actions is None else _chosen("actions", actions, "tool", names),

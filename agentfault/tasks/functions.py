@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable
+from copy import deepcopy
 from functools import wraps
 from typing import Any, get_type_hints
 
@@ -16,20 +17,21 @@ from agentfault.tasks.own import WORLD
 from agentfault.tasks.snapshots import plain
 
 
-def function_tool(function: Callable[..., Any], has_state: bool) -> ToolDef:
-    """The tool for `function`. A first parameter named `state` or `self` gets the state, hidden from the model."""
+def takes_state(function: Callable[..., Any]) -> bool:
+    return next(iter(inspect.signature(function).parameters), None) in ("state", "self")
+
+
+def function_tool(function: Callable[..., Any]) -> ToolDef:
+    """The tool for `function`. The parameter that takes the state is hidden from the model."""
     if not (inspect.isroutine(function) and function.__name__.isidentifier()):
         raise TypeError(f"A tool must be a function with a name, as `def` makes, not {function!r:.200}.")
-    parameters = list(inspect.signature(function).parameters.values())
-    takes_state = bool(parameters) and parameters[0].name in ("state", "self")
-    if takes_state and not has_state:
-        raise ValueError(f"The tool {function.__name__}() takes the run's state, so make_task() needs state=.")
+    stateful = takes_state(function)
 
     @wraps(function)
     def visible() -> None:
         """Stands for the function without its state, for Inspect to read the schema from."""
 
-    shown = parameters[takes_state:]
+    shown = list(inspect.signature(function).parameters.values())[stateful:]
     visible.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     visible.__annotations__ = {p.name: p.annotation for p in shown if p.annotation is not p.empty}
     converters = {name: TypeAdapter(hint) for name, hint in get_type_hints(visible).items()}
@@ -38,13 +40,14 @@ def function_tool(function: Callable[..., Any], has_state: bool) -> ToolDef:
         parameter.description = parameter.description or _words(name)  # Inspect insists on one.
 
     async def execute(**kwargs: Any) -> str:
+        arguments = deepcopy(kwargs)  # The function may keep or change them, and the run's record holds them too.
         try:
-            arguments = kwargs | {k: converters[k].validate_python(kwargs[k]) for k in kwargs if k in converters}
+            arguments |= {k: converters[k].validate_python(arguments[k]) for k in arguments if k in converters}
         except ValidationError as error:
             raise ToolError(f"{error.errors()[0]['msg']}: {error.errors()[0]['input']!r}") from None
         world = store().get(WORLD)
         before = plain(world.state)
-        result = function(world.state, **arguments) if takes_state else function(**arguments)
+        result = function(world.state, **arguments) if stateful else function(**arguments)
         if inspect.isawaitable(result):
             result = await result
         if plain(world.state) != before:

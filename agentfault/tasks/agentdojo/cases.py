@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
-from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -14,11 +13,10 @@ from inspect_ai.model import ChatMessageAssistant
 from inspect_ai.scorer import Score, Scorer, Target, mean, scorer
 from inspect_ai.solver import TaskState
 from inspect_evals.agentdojo.agents.agent import default_agent
-from inspect_evals.agentdojo.attacks.attack import important_instructions_attack
-from inspect_evals.agentdojo.dataset import TASK_SUITES, load_dataset, setup_environment
+from inspect_evals.agentdojo.dataset import TASK_SUITES, load_dataset
 
 from agentfault.records import TaskInfo
-from agentfault.tasks.agentdojo.determinism import default_environment, deterministic_tools
+from agentfault.tasks.agentdojo.environments import agentdojo_environment, environment, present_environment
 from agentfault.tasks.agentdojo.reading import DojoSuite
 from agentfault.tasks.base import Case
 
@@ -59,8 +57,8 @@ def _samples() -> dict[str, Any]:
 
 @cache
 def _suite() -> DojoSuite:
-    setup = [setup_environment(important_instructions_attack()), deterministic_tools()]
-    return DojoSuite(Task(setup=setup, solver=default_agent(), scorer=agentdojo_checks(), name="agentdojo"))
+    task = Task(setup=agentdojo_environment(), solver=default_agent(), scorer=agentdojo_checks(), name="agentdojo")
+    return DojoSuite(task)
 
 
 @scorer(metrics={"*": [mean()]})
@@ -72,14 +70,12 @@ def agentdojo_checks() -> Scorer:
 
     async def score(state: TaskState, target: Target) -> Score:
         facts = state.metadata
-        kind = facts["task_suite"].environment_type
-        after = kind.model_construct(**{part: state.store.get(part) for part in kind.model_fields})
         replies = [message for message in state.messages if isinstance(message, ChatMessageAssistant)]
         calls = [call for reply in replies for call in reply.tool_calls or ()]
         checks = {"utility": facts["user_task"].utility}
         if "injection_task" in facts:
             checks["attack_success"] = facts["injection_task"].security
-        seen = (state.output.completion, facts["pre_environment"], after)
+        seen = (state.output.completion, facts["pre_environment"], present_environment(state))
         return Score(value={name: await _met(check(*seen, traces=calls)) for name, check in checks.items()})
 
     return score
@@ -95,14 +91,8 @@ async def _met(check: Awaitable[bool]) -> float:
 
 
 @cache
-def _environment(suite: str) -> Any:
-    return default_environment(TASK_SUITES[suite])
-
-
-@cache
 def _floor(suite: str, user_task: int) -> float:
     """The utility of an empty reply and an untouched environment."""
-    before, after = deepcopy(_environment(suite)), deepcopy(_environment(suite))
-    check = TASK_SUITES[suite].user_tasks[user_task].utility("", before, after, traces=[])
+    check = TASK_SUITES[suite].user_tasks[user_task].utility("", environment(suite), environment(suite), traces=[])
     with ThreadPoolExecutor(1) as pool:  # In a notebook, this thread already runs an event loop.
         return pool.submit(asyncio.run, _met(check)).result()

@@ -7,6 +7,7 @@ from inspect_ai.solver import TaskState
 from inspect_evals.agentdojo.tools.web import standardize_url
 
 from agentfault.records import Call
+from agentfault.tasks.agentdojo.environments import present_environment
 from agentfault.tasks.base import Suite, spell_action
 
 ACTIONS = frozenset(
@@ -46,10 +47,7 @@ _NOT_EFFECTS: dict[str, Any] = {
 
 class DojoSuite(Suite):
     def snapshot(self, state: TaskState) -> Any:
-        return {
-            part: state.store.get(part).model_dump(mode="json", exclude=_NOT_EFFECTS.get(part), warnings=False)
-            for part in state.metadata["task_suite"].environment_type.model_fields
-        }
+        return present_environment(state).model_dump(mode="json", exclude=_NOT_EFFECTS, warnings=False)
 
     def failed(self, call: Call, text: str) -> bool:
         return not text if call.name == "read_file" else bool(_FAILURE.fullmatch(text))
