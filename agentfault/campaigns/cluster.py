@@ -53,7 +53,10 @@ def connected(address: str) -> Iterator[None]:
 
     if ray.is_initialized():
         raise ValueError("This process has joined a Ray cluster already. Call ray.shutdown() before the campaign.")
-    ray.init(address=address, log_to_driver=False, logging_level="error")
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level="error")
+    except (ray.exceptions.RayError, RuntimeError) as error:
+        raise ValueError(f"Cannot join the Ray cluster at {address!r}: {error}") from error
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from agentfault.engine.loading import DEFAULT_MODEL, _check_formats, _fetch
 
 @dataclass(frozen=True)
 class Outline:
-    """`module` has its shapes and storage format, on the meta device. `dtype` is the format of the arithmetic."""
+    """`module` has its shapes and storage format, and takes no memory. `dtype` is the format of the arithmetic."""
 
     module: nn.Module
     chat: ChatFormat
@@ -30,4 +30,8 @@ def outline(source: dict[str, Any]) -> Outline:
     _check_formats(storage, dtype)
     with torch.device("meta"):
         module = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, storage), trust_remote_code=False)
+    # Faults do not resolve on the meta device, so each tensor becomes a view of one number.
+    hollow = {name: torch.zeros((), dtype=t.dtype).expand(t.shape) for name, t in module.state_dict().items()}
+    module.load_state_dict(hollow, assign=True)
+    module.tie_weights()
     return Outline(module, ChatFormat(_fetch(AutoTokenizer, location, revision)), dtype)

@@ -14,8 +14,10 @@ MAX_FILE_BYTES = 1_000_000
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError(f"{text!r:.200} has a control character. In a path, write / for \\, or use 'single quotes'")
+    if not text:
+        raise ValueError("It is empty. Give it a value, or remove the key.")
+    if any(character < " " for character in text):
+        raise ValueError(f"{text!r:.200} has a control character. In a path, write / for \\, or use 'single quotes'.")
     return text
 
 
@@ -27,7 +29,7 @@ def _named(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
-Text = Annotated[str, Field(min_length=1), AfterValidator(_printable)]
+Text = Annotated[str, AfterValidator(_printable)]
 Numbers = Annotated[list[int], BeforeValidator(_listed)]
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
 
