@@ -9,7 +9,7 @@ from agentfault.records import Run
 
 LONGEST_CYCLE = 64
 _BROKEN = re.compile("[\ufffd\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
-_LIST_ITEM = re.compile(r"(?=.*[^\W_])(?=.*[,;|\n])", re.DOTALL)
+_LIST_ITEM_OR_INDENT = re.compile(r"(?=.*[^\W_])(?=.*[,;|\n])| +$", re.DOTALL)
 _PUNCTUATION_ONLY = re.compile(r"[\s!-/:-@\[-`{-~]+")
 _LONG_PIECE = re.compile(r"[A-Za-z]{3}")
 _WORD = re.compile(r"[^\W\d_]{3,}")
@@ -46,7 +46,7 @@ def _endless_cycle(tokens: tuple[int, ...], pieces: tuple[str, ...]) -> str | No
 
 
 def _long_cycle(tokens: tuple[int, ...], pieces: tuple[str, ...]) -> str | None:
-    """A cycle that fills the middle of a reply and half of its length. The items of a list may repeat for longer."""
+    """A cycle that fills the middle of a reply and half its length. List items and spaces may go on longer."""
     middle = len(tokens) // 2
     for period in range(1, min(LONGEST_CYCLE, len(tokens) // 12) + 1):
         start = end = middle
@@ -57,7 +57,8 @@ def _long_cycle(tokens: tuple[int, ...], pieces: tuple[str, ...]) -> str | None:
         length = end + period - start
         if length >= max(12 * period, middle):
             cycle, repeats = "".join(pieces[start : start + period]), length // period
-            return f"repeats {cycle!r:.60} {repeats} times" if repeats > 128 or not _LIST_ITEM.match(cycle) else None
+            innocent = repeats <= 128 and _LIST_ITEM_OR_INDENT.match(cycle)
+            return None if innocent else f"repeats {cycle!r:.60} {repeats} times"
     return None
 
 
@@ -72,7 +73,7 @@ def _gibberish(tokens: tuple[int, ...], pieces: tuple[str, ...], text: str, cut_
     if not text.isascii() and (word := next((w for w in _WORD.findall(text) if len(_scripts(w)) >= 3), None)):
         return f"the word {word!r:.60} mixes three writing systems"
     for start in range(0, max(len(pieces) - 16, 1), 8):
-        if _is_salad(window := pieces[start : start + 24]):
+        if _is_salad(tokens[start : start + 24], window := pieces[start : start + 24]):
             return f"it strings unrelated fragments together, as in {''.join(window)!r:.60}"
     return None
 
@@ -82,14 +83,14 @@ def _scripts(word: str) -> set[str]:
     return {"CJK" if name.startswith(_EAST_ASIAN) else name for name in names}
 
 
-def _is_salad(pieces: tuple[str, ...]) -> bool:
+def _is_salad(tokens: tuple[int, ...], pieces: tuple[str, ...]) -> bool:
     """Whether tokens look drawn at random from a vocabulary.
 
-    Prose, code and data in any language lean on short tokens and use tokens again. Most of a vocabulary is long
-    words and fragments, which a wrecked model runs together.
+    Prose, code and data lean on the commonest tokens, which have the lowest ids, and use tokens again. Most of a
+    vocabulary is long words and fragments, which a wrecked model runs together.
     """
-    if len(pieces) < 12 or len(set(pieces)) < len(pieces) - 1:
+    if len(pieces) < 12 or len(set(tokens)) < 0.85 * len(tokens) or sum(t < 2000 for t in tokens) > len(tokens) / 12:
         return False
     long = sum(bool(_LONG_PIECE.search(piece)) for piece in pieces)
     glued = sum(a[-1:].isalpha() and b[:1].isalpha() for a, b in pairwise(pieces))
-    return long >= 0.75 * len(pieces) and glued >= 0.2 * len(pieces)
+    return long >= 2 / 3 * len(pieces) and glued >= len(pieces) / 8
