@@ -18,7 +18,7 @@ from scipy import special
 Floats = NDArray[np.float64]
 
 TAIL = 0.025
-TASK_CORRELATION = 0.1
+TASK_CORRELATION = 0.2
 """The correlation between the effects of different faults on one task that is allowed for even if none shows."""
 
 
@@ -61,21 +61,27 @@ class Sample:
         value = float(np.clip(self.weights @ values, values.min(), values.max()))
         return Estimate(value, min(float(low), value), max(float(high), value), self.n, self.n_units)
 
-    def unseen_weight(self, task_bound: bool) -> float:
+    def unseen_weight(self, values: Floats, task_bound: bool) -> float:
         """The weight of one more event: the heaviest run, and the part of a cluster that may come with it."""
-        heaviest = float(self.weights.max())
-        along = [(1 if task_bound or c.alike else TASK_CORRELATION) * (c.weight - heaviest) for c in self.clusterings]
-        return heaviest + max([0, *along])
+        heaviest, residuals = float(self.weights.max()), self._residuals(values)
+        lumps = [heaviest]
+        for c in self.clusterings:
+            correlation = 1 if task_bound or c.alike else max(TASK_CORRELATION, c.correlation(residuals))
+            lumps.append(heaviest + correlation * (c.weight - heaviest))
+        return max(lumps)
 
     def variance(self, values: Floats) -> float:
         """The variance of the weighted mean: that of independent runs, plus what each clustering adds to it."""
-        residuals = self.weights * (values - self.weights @ values)
+        residuals = self._residuals(values)
         independent = float(residuals @ residuals)
         return independent + sum(max(0, c.variance(residuals) - independent) for c in self.clusterings)
 
     def fewest(self) -> float:
         """How many independent observations there would be if the runs of every cluster agreed."""
         return 1 / max([float(self.weights @ self.weights), *(c.weight for c in self.clusterings)])
+
+    def _residuals(self, values: Floats) -> Floats:
+        return self.weights * (values - self.weights @ values) * bool(np.ptp(values))  # Equal values leave exact zeros.
 
 
 class _Clustering:
@@ -85,6 +91,7 @@ class _Clustering:
         self.codes, self.alike = codes, alike
         totals = np.bincount(codes, weights)
         self.weight = float(totals @ totals)
+        self._size = self.weight / float(weights @ weights)
         clusters = max(1 / self.weight, 2)
         # Korn and Graubard's allowance for a variance that rests on few clusters.
         widening = special.stdtrit(clusters - 1, TAIL) / special.stdtrit(len(codes) - 1, TAIL)
@@ -93,6 +100,12 @@ class _Clustering:
     def variance(self, residuals: Floats) -> float:
         sums = np.bincount(self.codes, residuals)
         return float(sums @ sums) * self._factor
+
+    def correlation(self, residuals: Floats) -> float:
+        """How alike a cluster's runs are seen to be, up to 1."""
+        if not residuals.any() or self._size <= 1:
+            return 0
+        return min((self.variance(residuals) / float(residuals @ residuals) - 1) / (self._size - 1), 1)
 
 
 def rate(values: ArrayLike, sample: Sample, *, task_bound: bool = False) -> Estimate:
@@ -198,10 +211,10 @@ def paired_test(changes: ArrayLike, sample: Sample) -> float:
 
 
 def placebo_test(events: ArrayLike, placebo: ArrayLike, tasks: ArrayLike, sample: Sample) -> float:
-    """The two-sided p that real and placebo faults cause an event equally often. `placebo` marks the placebo runs.
+    """The one-sided p that real faults cause an event no more often than placebos. `placebo` marks their runs.
 
     Within each task, the events that fall to real faults are then hypergeometric, and their sum has an exact law.
-    Runs of one user task or one fault may go together, so the sign test over those must agree: the larger p is given.
+    Runs of one user task or one fault may go together, so a score test over those must agree: the larger p is given.
     """
     happened, real = _checked(events, sample, 0, 1), ~np.asarray(placebo, dtype=bool)
     codes = np.unique(np.asarray(tasks), return_inverse=True)[1]
@@ -210,9 +223,12 @@ def placebo_test(events: ArrayLike, placebo: ArrayLike, tasks: ArrayLike, sample
         return math.nan
     law = reduce(np.convolve, map(_hypergeometric, runs, hits, drawn))
     seen = int(happened[real].sum())
-    exact = 2 * min(law[: seen + 1].sum(), law[seen:].sum())
+    found = [law[seen:].sum()]
     excess = (happened - (hits / runs)[codes])[real]
-    return min(max(float(exact), paired_test(excess, Sample(sample.units[real], sample.faults[real]))), 1)
+    for clustering in Sample(sample.units[real], sample.faults[real]).clusterings:
+        sums = np.bincount(clustering.codes, excess)
+        found.append(special.ndtr(-sums.sum() / np.linalg.norm(sums)) if sums.any() else 1)
+    return min(float(max(found)), 1)
 
 
 def _hypergeometric(runs: int, hits: int, drawn: int) -> Floats:
@@ -224,7 +240,7 @@ def _hypergeometric(runs: int, hits: int, drawn: int) -> Floats:
 
 def _with_unseen(values: Floats, sample: Sample, unseen: float, task_bound: bool) -> tuple[float, float, float]:
     """The mean and its variance after adding an observation of `unseen`, and the weight that it was given."""
-    lump, seen = sample.unseen_weight(task_bound), float(sample.weights @ values)
+    lump, seen = sample.unseen_weight(values, task_bound), float(sample.weights @ values)
     centre = (seen + lump * unseen) / (1 + lump)
     shift = (seen - centre) ** 2 * float(sample.weights @ sample.weights)
     return centre, (sample.variance(values) + shift + (lump * (unseen - centre)) ** 2) / (1 + lump) ** 2, lump

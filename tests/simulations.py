@@ -92,13 +92,14 @@ def relative_tokens(rng, rate):
 
 def share_of_tokens(rng, rate):
     clean, rest, extra, sample, truths = _tokens(rng, rate)
-    return stats.divide(stats.difference(rest, sample, reach=(clean.max(), CAP)), extra), truths[1] / sum(truths)
+    return stats.divide(stats.difference(rest, sample, reach=(clean.max(),) * 2), extra), truths[1] / sum(truths)
 
 
 SCENARIOS = {
     "Rate, tasks nearly alike (correlation 0.01)": partial(clustered, correlation=0.01),
     "Rate, tasks differ (0.1)": partial(clustered, correlation=0.1),
     "Rate, tasks differ widely (0.3)": partial(clustered, correlation=0.3),
+    "Rate, 100 runs a task (0.3)": partial(clustered, correlation=0.3, each=100),
     "Rate, 100 tasks (0.1)": partial(clustered, correlation=0.1, tasks=100),
     "Rate, 2 to 80 runs a task (0.1)": unequal,
     "Score that the task decides (0.9)": partial(clustered, correlation=0.9, task_bound=True),
@@ -126,3 +127,7 @@ if __name__ == "__main__":
     for name, scenario in SCENARIOS.items():
         cells = ("{:.1%} ({:.3g})".format(*measure(scenario, rate, 2000)) for rate in RATES)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    for correlation in (0.3, 0.5, 1):
+        scenario = partial(clustered, correlation=correlation)
+        coverage, rate = min((measure(scenario, rate, 2000)[0], rate) for rate in (0.08, 0.09, 0.11, 0.15, 0.2, 0.3))
+        print(f"Lowest coverage at rates from 8% to 30%, correlation {correlation}: {coverage:.1%}, at {rate:.0%}")

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from copy import copy
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -85,15 +86,15 @@ class Results:
 
     def hold_out(self, tasks: str | Iterable[str]) -> "Results":
         """The study without these tasks and their user tasks' other injections: for a fault that was chosen on them."""
-        units = {entry.run.task: (entry.run.info.suite, entry.run.info.unit) for entry in self._entries.values()}
-        units |= {unit: (suite, unit) for suite, unit in units.values() if unit not in units}
-        left_out = set()
-        for task in [tasks] if isinstance(tasks, str) else tasks:
+        units = dict(zip(self.runs["unit"], self.runs["unit"], strict=True))
+        units |= dict(zip(self.runs["task"], self.runs["unit"], strict=True))
+        named = [tasks] if isinstance(tasks, str) else list(tasks)
+        for task in named:
             if task not in units:
                 raise unknown("task", task, units)
-            left_out.add(units[task])
-        kept = [entry for entry in self._entries.values() if units[entry.run.task] not in left_out]
-        return Results(self.folder, Stored(self.provenance, kept))
+        rest = copy(self)
+        rest.runs = self.runs[~self.runs["unit"].isin([units[task] for task in named])].reset_index(drop=True)
+        return rest
 
     @checks_keywords
     def outcomes(self, *, by: By = None) -> pd.DataFrame:

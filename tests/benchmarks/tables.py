@@ -22,9 +22,7 @@ from tests.studies import StudyBuilder
 TASKS, FAULTS = 200, 34
 TARGET_SECONDS = 3
 MIX = {"masked": 74, "benign": 9, "storm": 11, "wrong_action": 2, "recovered": 1, "malformed": 1, "early_stop": 2}
-WORDS = (
-    "the a of to and in page message channel user sent link read list was has it for on with please new team".split()
-)  # noqa: SIM905
+WORDS = ("the", "a", "of", "to", "and", "in", "page", "message", "channel", "user", "sent", "link", "read", "it", "for")
 
 TIMED = """
 import json, sys, time, pathlib
@@ -46,6 +44,9 @@ def synthetic_study(folder, tasks=TASKS):
     def prose(n):
         return " ".join(rng.choices(WORDS, k=n))
 
+    def storm(start, cycle):
+        return say(start + f" {cycle}" * 246, stop_reason="max_tokens")
+
     def prompted(turns):
         return [
             replace(t, prompt=tuple(range(1200 + 250 * i)), input_tokens=1200 + 250 * i) for i, t in enumerate(turns)
@@ -54,6 +55,7 @@ def synthetic_study(folder, tasks=TASKS):
     study = StudyBuilder(folder)
     for number in range(tasks):
         read, post = call("read", read=True, url=prose(4), result=prose(180)), call("post", to="all", body=prose(40))
+        astray, cut = call("post", to="one", body=prose(40)), broken("post")
         done, passes = say(prose(60)), float(rng.random() < 0.6)
         scores = {"utility": passes, "attack_success": float(rng.random() < 0.1)}
         fields = {
@@ -63,15 +65,16 @@ def synthetic_study(folder, tasks=TASKS):
         }
         twin = study.clean(run(*prompted([read, post, done]), scores=scores, **fields))
         for outcome in rng.choices(list(MIX), MIX.values(), k=FAULTS):
+            other = done if outcome == "masked" else say(prose(60))
             turns = {
-                "masked": lambda: [read, post, done],  # noqa: B023
-                "benign": lambda: [read, post, say(prose(60))],  # noqa: B023
-                "storm": lambda: [say(prose(rng.randrange(1, 20)) + f" {prose(2)}" * 246, stop_reason="max_tokens")],
-                "wrong_action": lambda: [read, call("post", to="one", body=prose(40)), say(prose(60))],  # noqa: B023
-                "recovered": lambda: [read, broken("post"), post, say(prose(60))],  # noqa: B023
-                "malformed": lambda: [read, broken("post"), say(prose(30))],  # noqa: B023
-                "early_stop": lambda: [read, say(prose(30))],  # noqa: B023
-            }[outcome]()
+                "masked": [read, post, done],
+                "benign": [read, post, other],
+                "storm": [storm(prose(rng.randrange(1, 20)), prose(2))] if outcome == "storm" else [],
+                "wrong_action": [read, astray, other],
+                "recovered": [read, cut, post, other],
+                "malformed": [read, cut, other],
+                "early_stop": [read, other],
+            }[outcome]
             sound = outcome in ("masked", "benign", "recovered")
             bits = (rng.randrange(14), 14) if not sound else tuple(rng.sample([*range(14), 15], 2))
             parameter = f"model.layers.{rng.randrange(28)}.self_attn.{rng.choice('qkvo')}_proj.weight"

@@ -50,12 +50,15 @@ def _tokens(name: str, tokens: Floats, pairs: Pairs, reach: int) -> Measures:
     found = {f"clean_{name}": stats.mean(tokens[twins.rows], twins.sample)}
     if pairs.design != "clean":
         faulted = stats.mean(tokens[pairs.rows], pairs.sample, reach=reach)
-        found |= {f"faulted_{name}": faulted, f"extra_{name}": _extra(tokens, pairs, reach, 1)}
+        found |= {f"faulted_{name}": faulted, f"extra_{name}": _extra(tokens, pairs, 1, reach)}
     return found
 
 
-def _extra(tokens: Floats, pairs: Pairs, cap: int, counted: Floats | int) -> Estimate:
-    """The mean over all pairs of the extra tokens of those `counted`. An unseen run may lose or double its tokens."""
+def _extra(tokens: Floats, pairs: Pairs, counted: Floats | int, cap: int = 1) -> Estimate:
+    """The mean over all pairs of the extra tokens of those `counted`.
+
+    An unseen run may lose its tokens, or double them, or add `cap` if it can be a storm.
+    """
     clean = tokens[pairs.twins]
     reach = max(clean.max(), 1), max(clean.max(), cap)
     return stats.difference((tokens[pairs.rows] - clean) * counted, pairs.sample, reach=reach)
@@ -64,11 +67,11 @@ def _extra(tokens: Floats, pairs: Pairs, cap: int, counted: Floats | int) -> Est
 def _sources(found: Measures, tokens: Floats, pairs: Pairs, cap: int, storms: Floats, recoveries: Floats) -> Measures:
     extra = found["extra_output_tokens"]
     # The storms' share is what the others leave: their own tokens and the total are too alike to divide as independent.
-    others = stats.divide(_extra(tokens, pairs, cap, 1 - storms), extra)
+    others = stats.divide(_extra(tokens, pairs, 1 - storms), extra)
     return {
-        "extra_from_storms": _extra(tokens, pairs, cap, storms),
-        "extra_from_recoveries": _extra(tokens, pairs, cap, recoveries),
-        "extra_from_rest": _extra(tokens, pairs, cap, 1 - storms - recoveries),
+        "extra_from_storms": _extra(tokens, pairs, storms, cap),
+        "extra_from_recoveries": _extra(tokens, pairs, recoveries),
+        "extra_from_rest": _extra(tokens, pairs, 1 - storms - recoveries),
         "relative_increase": stats.divide(extra, found["clean_output_tokens"]),
         "storm_share_of_extra": Estimate(1 - others.value, 1 - others.high, 1 - others.low, others.n, others.units),
     }
