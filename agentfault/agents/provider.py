@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 from inspect_ai._util.registry import RegistryInfo, set_registry_info
 from inspect_ai.log._samples import _active_model_event
-from inspect_ai.model import ChatMessage, GenerateConfig, ModelAPI, ModelOutput
+from inspect_ai.model import ChatMessage, GenerateConfig, ModelAPI, ModelInfo, ModelOutput, set_model_info
 from inspect_ai.model._model import active_model
 from inspect_ai.tool import ToolChoice, ToolInfo
 
@@ -26,6 +26,8 @@ class Provider(ModelAPI):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name)
         set_registry_info(self, RegistryInfo(type="modelapi", name="agentfault"))
+        # Inspect looks up an unknown model by building its provider again, which would load a second copy.
+        set_model_info(f"agentfault/{backend.name}", ModelInfo())
         self.backend = backend
 
     async def generate(
