@@ -34,10 +34,9 @@ class Model:
         self.module, self.tokenizer = module, tokenizer
         self.name, self.revision, self.storage, self.source = name, revision, storage, source
         self.context = context_length(module)
-        self.chat = ChatFormat(tokenizer)
         end_tokens = module.generation_config.eos_token_id
-        end_tokens = {*(end_tokens if isinstance(end_tokens, list) else [end_tokens]), tokenizer.eos_token_id}
-        self._new_engine = partial(Engine, module, partial(_ends, end_tokens, self.chat), memory)
+        self.chat = ChatFormat(tokenizer, end_tokens if isinstance(end_tokens, list) else [end_tokens])
+        self._new_engine = partial(Engine, module, partial(_ends, self.chat), memory)
         self._lock = threading.Lock()
         self.engine = self._new_engine()
 
@@ -99,7 +98,7 @@ class Model:
         )
 
 
-def _ends(end_tokens: set[int], chat: ChatFormat, written: list[int]) -> bool:
-    if written[-1] in end_tokens:
+def _ends(chat: ChatFormat, written: list[int]) -> bool:
+    if written[-1] in chat.end_ids:
         return True
     return any(stop in "".join(map(chat.piece, written[-len(stop) :])) for stop in chat.stop_texts)
