@@ -91,7 +91,8 @@ class Worker:
         with ThreadPoolExecutor(1) as thread:
             future = thread.submit(run_locally, self._model, cases, settings, work, finished.put)
             future.add_done_callback(lambda _: finished.put(None))
-            yield from iter(finished.get, None)
+            while item := finished.get():
+                yield item
         future.result()
 
 

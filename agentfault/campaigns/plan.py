@@ -93,8 +93,8 @@ def _refuse_repeats(kind: str, names: list[str]) -> None:
 def check_size(tasks: int, runs_a_task: int) -> None:
     if tasks * runs_a_task > MAX_RUNS:
         raise ValueError(
-            f"This study has at least {tasks * runs_a_task:,} runs ({runs_a_task:,} on each of {tasks:,} tasks), and the "
-            f"limit is {MAX_RUNS:,}. Ask for fewer faults or tasks, or split it."
+            f"This study has at least {tasks * runs_a_task:,} runs ({runs_a_task:,} on each of {tasks:,} tasks), "
+            f"and the limit is {MAX_RUNS:,}. Ask for fewer faults or tasks, or split it."
         )
 
 

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from agentfault.campaigns.encoding import fingerprint
 from agentfault.campaigns.local import MAX_WAVE_RUNS, Finished, Work, run_locally
 from agentfault.campaigns.plan import Plan, digest
-from agentfault.campaigns.store import read_records
+from agentfault.campaigns.store import intact, read_records
 from agentfault.campaigns.writing import StoreWriter
 from agentfault.engine.model import Model
 from agentfault.records import Run
@@ -33,11 +33,12 @@ class Progress:
         self.twins: dict[str, dict[str, str]] = {}
         """For each task, the id of its twin on each numerics."""
         self.prompts: dict[str, str] = {}
-        for _, record in read_records(folder):
-            self.run_ids.add(record["run_id"])
-            if record["design"] == "clean" and record["draw"] == 0:
-                self.twins.setdefault(record["task"], {})[_key(record["numerics"])] = record["run_id"]
-                self.prompts[record["task"]] = record["turns"][0].get("prompt_hash", "") if record["turns"] else ""
+        for place, record in read_records(folder):
+            with intact(place):
+                self.run_ids.add(record["run_id"])
+                if record["design"] == "clean" and record["draw"] == 0:
+                    self.twins.setdefault(record["task"], {})[_key(record["numerics"])] = record["run_id"]
+                    self.prompts[record["task"]] = record["turns"][0].get("prompt_hash", "") if record["turns"] else ""
         # A folder without runs has nothing to protect.
         self.header = header if header and self.run_ids else {}
         self.refuse_differences("settings", plan.identity())
@@ -136,8 +137,8 @@ class Recorder:
         if twins.setdefault(_key(twin.numerics), twin_id) != twin_id:
             self._warn_once(
                 "repeat",
-                f"The clean run of {twin.task!r} differs from the stored one on the same numerics, and is kept as a new "
-                "twin. If its tools or its scorer do not repeat themselves, that noise will be counted against faults.",
+                f"The clean run of {twin.task!r} differs from the stored one on the same numerics, and is kept as a "
+                "new twin. If its tools or its scorer do not repeat themselves, that noise will be blamed on faults.",
             )
 
     def _warn_once(self, kind: str, message: str) -> None:

@@ -51,7 +51,7 @@ def read_store(folder: str | PathLike[str]) -> Stored:
     twins: dict[str, Decoded] = {}
     found: dict[str, tuple[tuple[Any, ...], Run]] = {}
     for place, record in read_records(folder):
-        with _intact(place):
+        with intact(place):
             run_id, twin_id, design = record["run_id"], record["twin_id"], record["design"]
             decoded = Decoded(record, twins[twin_id] if twin_id else None)
             if twin_id is None:
@@ -67,7 +67,7 @@ def read_store(folder: str | PathLike[str]) -> Stored:
     for (task, index, stratum, _, run_id, twin_id), run in sorted(found.values(), key=lambda item: item[0][:5]):
         weight = 1.0 if DESIGNS[index] == "fresh" else math.nan
         if stratum:
-            with _intact(str(folder / HEADER)):
+            with intact(str(folder / HEADER)):
                 weight = header["strata"][stratum]["share"] * totals[task] / draws[task, stratum]
         entries.append(Entry(run_id, twin_id, DESIGNS[index], stratum or None, weight, run))
     return Stored(header, entries)
@@ -79,7 +79,7 @@ def read_header(folder: Path) -> dict[str, Any]:
         inside = sorted(str(header.parent) for header in folder.glob(f"*/{HEADER}"))
         hint = f"Did you mean {inside[0]!r}?" if inside else "Name the folder that was a campaign's `out`."
         raise ValueError(f"{str(folder)!r} holds no study: it has no {HEADER}. {hint}")
-    with _intact(str(path)):
+    with intact(str(path)):
         header = json.loads(path.read_bytes())
         newer = header["format"] > FORMAT
     if newer:
@@ -103,13 +103,13 @@ def read_records(folder: Path) -> Iterator[tuple[str, Record]]:
                     break
                 if line.strip():
                     place = f"{path}, line {number},"
-                    with _intact(place):
+                    with intact(place):
                         record = loads(line)
                     yield place, record
 
 
 @contextmanager
-def _intact(place: str) -> Iterator[None]:
+def intact(place: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, LookupError, StopIteration, RecursionError, zlib.error) as error:

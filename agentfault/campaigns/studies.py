@@ -19,7 +19,9 @@ def prepare(study: Study) -> tuple[Outline, Progress]:
     cases = study_cases(study.tasks)
     check_size(len(cases), study.clean_runs + sum(designs.counts().values()))
     model = outline(study.model.source())
-    plan = Plan(model.module, cases, designs, settings, seed=study.seed, n_bits=study.n_bits, clean_runs=study.clean_runs)
+    plan = Plan(
+        model.module, cases, designs, settings, seed=study.seed, n_bits=study.n_bits, clean_runs=study.clean_runs
+    )
     if study.address is not None:
         check_portable(study.model.source(), plan)
     folder = Path(str(study.out))

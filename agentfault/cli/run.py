@@ -62,5 +62,5 @@ def _estimate_text(cost: "Estimate") -> str:
         f"Tokens     about {cost.read_tokens:,.0f} to read and {cost.written_tokens:,.0f} to write\n"
         f"Time       about {time if minutes >= 1 else 'a minute or less'} on one machine like this one\n"
         "The time is a rough guide, from the speed of a matrix product here and typical lengths of replies.\n"
-        "No weights were loaded, no tool was called and nothing was written."
+        "No weights were loaded, the agent called no tool, and nothing was written."
     )

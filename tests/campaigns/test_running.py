@@ -31,7 +31,9 @@ def model():
 
 
 def campaign(model, out, n_tasks=2, **keywords):
-    return af.run_campaign(model, tasks(n_tasks), out=out, **{"faults": 3, "max_tokens": 6, "progress": False} | keywords)
+    return af.run_campaign(
+        model, tasks(n_tasks), out=out, **{"faults": 3, "max_tokens": 6, "progress": False} | keywords
+    )
 
 
 def test_every_stored_run_is_what_run_agent_gives(model, tmp_path):
@@ -182,7 +184,9 @@ def test_it_refuses_to_start_inside_inject(model, tmp_path):
 
 def test_waves_are_bounded_and_put_twins_first_and_replays_together(monkeypatch):
     model, waves, run_jobs = scripted_model(["Yes."]), [], local.run_jobs
-    monkeypatch.setattr(local, "run_jobs", lambda model, jobs, on_run: (waves.append(jobs), run_jobs(model, jobs, on_run)))
+    monkeypatch.setattr(
+        local, "run_jobs", lambda model, jobs, on_run: (waves.append(jobs), run_jobs(model, jobs, on_run))
+    )
     monkeypatch.setattr(local, "MAX_WAVE_RUNS", 12)
     a, b = af.sample_faults(model, 2)
     assert len(campaign(model, None, 7, faults=[a, b, 1]).runs) == 28

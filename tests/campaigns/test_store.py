@@ -24,7 +24,9 @@ texts = st.text(st.characters() | st.sampled_from('\ud83d\ude00\n\u2028\x00$"'),
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | texts
 values = st.recursive(
     scalars,
-    lambda inner: st.lists(inner, max_size=2) | st.tuples(inner) | st.dictionaries(texts | st.integers(), inner, max_size=2),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.tuples(inner) | st.dictionaries(texts | st.integers(), inner, max_size=2)
+    ),
     max_leaves=4,
 )
 token_ids = st.lists(st.integers(0, 2), max_size=4).map(tuple)
@@ -94,7 +96,9 @@ def test_any_pair_of_runs_comes_back_exactly(tmp_path_factory, theirs, ours, bef
     assert list(pd.read_json(folder / "runs-0001.jsonl", lines=True).run_id) == ["twin", "fresh:0"]
 
 
-@pytest.mark.parametrize("value", [math.nan, -math.inf, 10**5000, "\ud83d\ude00", {"$int": "1"}, {1: (2,)}], ids=range(6))
+@pytest.mark.parametrize(
+    "value", [math.nan, -math.inf, 10**5000, "\ud83d\ude00", {"$int": "1"}, {1: (2,)}], ids=range(6)
+)
 def test_awkward_values_become_strict_json(value):
     line = jsonl.dumps([value])
     json.loads(line, parse_constant=pytest.fail)
@@ -141,7 +145,9 @@ def test_a_torn_last_line_is_passed_over_and_then_replaced(folder, cut):
     assert len(read_store(folder).entries) == len(pd.read_json(path, lines=True)) == 10
 
 
-@pytest.mark.parametrize("line", [b"{oops\n", b"[]\n", b'{"run_id": "x"}\n', b"\xff\n", b"[" * 100_000 + b"\n"], ids=range(5))
+@pytest.mark.parametrize(
+    "line", [b"{oops\n", b"[]\n", b'{"run_id": "x"}\n', b"\xff\n", b"[" * 100_000 + b"\n"], ids=range(5)
+)
 def test_a_damaged_line_is_named(folder, line):
     path = folder / "runs-0001.jsonl"
     first, *rest = path.read_bytes().splitlines(keepends=True)

@@ -59,7 +59,13 @@ def test_a_study_file_gives_the_runs_of_the_same_call(run, tmp_path, model_folde
     )
     assert status == 0, output
     assert "12/12" in output and "really execute" in output and "warning: The clean run" in output
-    faults = [1, af.placebo(1), fault, af.Stratum("top", 1, include_bits=14), af.sweep(layers=1, modules="q_proj", bits=3)]
+    faults = [
+        1,
+        af.placebo(1),
+        fault,
+        af.Stratum("top", 1, include_bits=14),
+        af.sweep(layers=1, modules="q_proj", bits=3),
+    ]
     tasks = study_cases(read_study(tmp_path / "study.toml").tasks)
     with pytest.warns(UserWarning, match="cap"):
         af.run_campaign(af.load_model(model_folder), tasks, faults=faults, seed=3, max_tokens=3, out=tmp_path / "call")
@@ -92,7 +98,10 @@ def test_the_dry_run_counts_and_warns_but_loads_and_writes_nothing(run, tmp_path
         (PLAIN + "[settings]\nmax_token = 5", "In settings: Unknown key 'max_token'. Did you mean 'max_tokens'?"),
         (PLAIN + "max_tokens = 5", "It belongs under [settings]"),
         (PLAIN + "[settings]\nseed = 5", "It belongs at the top"),
-        (PLAIN + "[[strata]]\nname = 'a'\nn = 1\nlayer = 0", "In strata[1]: Unknown key 'layer'. Did you mean 'layers'?"),
+        (
+            PLAIN + "[[strata]]\nname = 'a'\nn = 1\nlayer = 0",
+            "In strata[1]: Unknown key 'layer'. Did you mean 'layers'?",
+        ),
         (PLAIN + "[[strata]]\nname = 'a'", "strata[1].n is missing"),
         (PLAIN + "[[sweeps]]\nmodules = 'qproj'", "q_proj"),
         (PLAIN + "[[sweeps]]\nn = 100_000", "the limit is 1,000,000"),

@@ -10,37 +10,33 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from ray.cluster_utils import Cluster
 
 from tests.campaigns.studies import stored_lines
 
-ADDRESS = "127.0.0.1:6379"
-RAY = [sys.executable, "-m", "ray.scripts.scripts"]
-
-
-def start_node(*options):
-    command = [*RAY, "start", "--num-cpus=1", "--object-store-memory=80000000"]
-    before = set(psutil.pids())
-    subprocess.run([*command, *options], check=True)
-    (raylet,) = (p for p in map(psutil.Process, set(psutil.pids()) - before) if p.name() == "raylet")
-    return raylet
-
 
 def workers(raylet):
-    return [child for child in raylet.children(recursive=True) if "ray::Worker.run" in " ".join(child.cmdline())]
+    found = []
+    for child in raylet.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [child] if "ray::Worker.run" in " ".join(child.cmdline()) else []
+    return found
 
 
 def main(study, out):
     assert [name for _, name in socket.if_nameindex()] == ["lo"] and os.getpid() == 1
-    subprocess.run([*RAY, "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL)
-    start_node("--head", "--port=6379", "--include-dashboard=false")
-    second = start_node(f"--address={ADDRESS}")
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert (Path.home() / "ray_bootstrap_config.yaml").read_text(encoding="utf-8") == "{}"
+    cluster = Cluster(initialize_head=True, head_node_args={"include_dashboard": False}, shutdown_at_exit=False)
+    second = psutil.Process(cluster.add_node().all_processes["raylet"][0].process.pid)
     code = "import sys; from agentfault.cli.main import main; sys.exit(main())"
-    with subprocess.Popen([sys.executable, "-c", code, "run", study, "--address", ADDRESS]) as driver:
+    with subprocess.Popen([sys.executable, "-c", code, "run", study, "--address", cluster.address]) as driver:
         while driver.poll() is None and not (stored_lines(out) and (busy := workers(second))):
-            time.sleep(0.02)
+            time.sleep(0.05)
         assert driver.poll() is None, "The study ended before the second node had any work."
         for process in (second, *busy):
             process.kill()
