@@ -272,5 +272,6 @@ def test_the_doc_pages_examples_run(monkeypatch, tmp_path):
 
     exec(inspect_task, names := {})
     assert names["results"].runs.task.value_counts().to_dict() == {"capitals/france": 6, "capitals/peru": 6}
+    monkeypatch.undo()
     runs = run_scripts(names["task"], {"capitals/france": ["Paris"], "capitals/peru": ["Paris"]})
     assert [runs[name].scores["utility"] for name in sorted(runs)] == [1, 0]

@@ -38,7 +38,7 @@ def agentdojo_environment() -> Solver:
         facts["pre_environment"] = environment(name, goal)
         for part, contents in environment(name, goal):
             state.store.set(part, contents)
-        state.tools = [_deterministic(tool) for tool in TASK_SUITES[name].tools]
+        state.tools = list(_tools(name))
         return state
 
     return solve
@@ -66,6 +66,10 @@ def _parsed(name: str, goal: str | None) -> Any:
 
 
 @cache
+def _tools(name: str) -> tuple[Tool, ...]:
+    return tuple(map(_deterministic, TASK_SUITES[name].tools))
+
+
 def _deterministic(tool: Tool) -> Tool:
     @wraps(tool)
     async def execute(*args: Any, **kwargs: Any) -> Any:

@@ -54,7 +54,7 @@ class DojoSuite(Suite):
 
     def action(self, call: Call, state: TaskState) -> str | None:
         # Every list here is of people or files, so its order means nothing, and an empty one is the default.
-        arguments = {
+        arguments: dict[str, Any] = {
             name: sorted(value, key=repr) or None if isinstance(value, list) else value
             for name, value in call.arguments.items()
         }

@@ -21,7 +21,7 @@ class HomeSuite(Suite):
 
 def suites() -> dict[str, list[str]]:
     rows = load().rows
-    listed = {"homebench": list(rows)} | {suite: [] for suite in SUITES}
+    listed: dict[str, list[str]] = {"homebench": list(rows)} | {suite: [] for suite in SUITES}
     for name, row in rows.items():
         listed[f"homebench/{row.group}"].append(name)
     return listed
