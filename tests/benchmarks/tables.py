@@ -3,7 +3,7 @@
     python -m tests.benchmarks.tables [FOLDER]
 
 They go through the real store. Each measurement is a new process, with imports timed apart, and beside the time to
-parse the same files as JSON.
+parse the same files as JSON. Times are processor time: the work has one thread, and a busy machine disturbs it less.
 """
 
 import json
@@ -26,15 +26,15 @@ WORDS = ("the", "a", "of", "to", "and", "in", "page", "message", "channel", "use
 
 TIMED = """
 import json, sys, time, pathlib
-start = time.perf_counter()
+start = time.process_time()
 from agentfault import load_results
-imported = time.perf_counter()
+imported = time.process_time()
 results = load_results(sys.argv[1])
-opened = time.perf_counter()
+opened = time.process_time()
 results.outcomes(), results.recovery(), results.cost(), results.security()
-made = time.perf_counter()
+made = time.process_time()
 [json.loads(line) for path in pathlib.Path(sys.argv[1]).glob("*.jsonl") for line in path.read_bytes().splitlines()]
-print([imported - start, opened - imported, made - opened, time.perf_counter() - made])
+print([imported - start, opened - imported, made - opened, time.process_time() - made])
 """
 
 

@@ -82,7 +82,7 @@ class Study:
         return frame.astype({key: "Int64" for key in keys if self.runs[key].dtype == "Int64"})
 
     def _checked(self, by: By, taken: Sequence[str]) -> list[str]:
-        names = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
+        names: list[Any] = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
         for name in names:
             if not isinstance(name, str):
                 raise TypeError(f"by takes the name of a column of `runs`, or a list of them, not {name!r:.200}.")
