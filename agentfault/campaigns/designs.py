@@ -16,7 +16,7 @@ def _filters(**given: Numbers | Names) -> dict[str, list[Any]]:
     for name, value in given.items():
         if value is None:
             continue
-        items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
         if name != "modules":
             items = [whole_number(f"Each of {name}", item) for item in items]
         elif not all(isinstance(item, str) for item in items):

@@ -106,6 +106,8 @@ def _kept_top(run: Run, twin: Run | None) -> Record:
 class Decoded:
     """The run of one record. Its prompts and likeliest tokens are unpacked when first asked for."""
 
+    run: Run
+
     def __init__(self, record: Record, twin: "Decoded | None") -> None:
         self._twin = twin
         self._packed = record.get("detail")
@@ -121,8 +123,9 @@ class Decoded:
     def _turn(self, i: int, turn: Record, token_ids: list[int], pieces: list[str]) -> Turn:
         calls = tuple(Call(**call) for call in turn["calls"])
         results = tuple(ToolResult(**result) for result in turn["results"])
+        plain: Record = turn | {"calls": calls, "results": results}
         return Turn(
-            **turn | {"calls": calls, "results": results},
+            **plain,
             token_ids=tuple(token_ids),
             pieces=tuple(pieces),
             top=_Top(self, i),
