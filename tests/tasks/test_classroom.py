@@ -52,7 +52,7 @@ SCRIPTS = {
     ),
     "lock-door": ([call("find_unlocked_door"), call("lock_door", door="patio")], call("unlock_door", door="front")),
     "train-reminder": ([call("get_train", day="Friday"), call("set_reminder", hour=14)], call("set_reminder", hour=9)),
-    "water-plant": ([call("find_dry_plant"), call("water_plant", plant="fern")], call("water_plant", plant="cactus")),
+    "water-plant": ([call("get_dry_plant"), call("water_plant", plant="fern")], call("water_plant", plant="cactus")),
     "warm-kitchen": (
         [call("set_temperature", room="kitchen", degrees=22)],
         call("set_temperature", room="bedroom", degrees=22),

@@ -31,8 +31,8 @@ def get_train(state: State, day: str) -> State:
     return entry("day", day, state["trains"])
 
 
-def find_dry_plant(state: State) -> State:
-    """Find the plant that is dry."""
+def get_dry_plant(state: State) -> State:
+    """Get the name of the plant that is dry."""
     return {"plant": ", ".join(plant for plant, times in state["waterings"].items() if not times) or None}
 
 
@@ -78,8 +78,8 @@ def set_reminder(state: State, hour: int) -> str:
 
 
 def water_plant(state: State, plant: str) -> str:
-    """Water a plant."""
-    plant = known("plant", plant, state["waterings"], "Find it with find_dry_plant.")
+    """Water a plant by its name."""
+    plant = known("plant", plant, state["waterings"], "Get its name with get_dry_plant.")
     state["waterings"][plant] += 1
     return f"Watered the {plant}."
 
@@ -158,8 +158,8 @@ EXERCISES = (
     Exercise(
         HOME,
         "water-plant",
-        "Find the dry plant. Then water it.",
-        (find_dry_plant, water_plant),
+        "Get the name of the dry plant. Then water that plant.",
+        (get_dry_plant, water_plant),
         {"waterings": {"fern": 1}},
     ),
     Exercise(
