@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.hub import resolve_revision
 
 from agentfault.bits import get_format
 from agentfault.engine.model import Model
@@ -57,10 +58,10 @@ def load_model(
         name = Path(location).name if is_folder else location
         if place is None and device_map is None:
             place = _device("cuda" if torch.cuda.is_available() else "cpu")
+        revision = getattr(resolve_revision(location, revision), "resolved", revision)
         config, own_tokenizer = _fetch(AutoConfig, location, revision), tokenizer is None
         storage = storage or get_format(config.dtype or config.get_text_config().dtype or "float32").name
         _check_formats(storage, dtype)
-        revision = getattr(config, "_commit_hash", None) or revision
         tokenizer = _fetch(AutoTokenizer, location, revision) if own_tokenizer else tokenizer
         module = _fetch(AutoModelForCausalLM, location, revision, dtype=storage, device_map=device_map or place)
         if own_tokenizer:
@@ -70,7 +71,6 @@ def load_model(
         module = _passed(model, tokenizer, revision, device_map)
         name = module.name_or_path
         name = Path(name).name if name and Path(name).is_dir() else name or type(module).__name__
-        revision = getattr(module.config, "_commit_hash", None)
         held = get_format(module.dtype).name
         present = getattr(next(module.parameters()), STORAGE_ATTRIBUTE, held)
         storage = storage or present

@@ -1,7 +1,7 @@
 """Puts faults in force for a thread, and shows them in the module's own weights."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -91,7 +91,7 @@ class Injection:
         return changes_html(self.changes)
 
 
-def inject(model: Any, *faults: BitFlip | Iterable[BitFlip]) -> Injection:
+def inject(model: Any, *faults: BitFlip | Sequence[BitFlip]) -> Injection:
     """Put faults in force for the calling thread, inside a `with` block.
 
         with inject(model, BitFlip("model.layers.0.self_attn.q_proj.weight", (18, 780), bits=(10, 14))):
@@ -100,7 +100,7 @@ def inject(model: Any, *faults: BitFlip | Iterable[BitFlip]) -> Injection:
     `model` comes from `load_model()`, or is any torch module. Its weights show the flips inside the block, and
     are restored bit for bit however the block ends. Blocks nest, and a bit flipped twice is as it was.
     """
-    groups = (group if isinstance(group, list | tuple) else [group] for group in faults)
+    groups: list[Any] = [group if isinstance(group, list | tuple) else [group] for group in faults]
     return Injection(module_in(model), [fault for group in groups for fault in group])
 
 
