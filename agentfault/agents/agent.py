@@ -15,7 +15,7 @@ from agentfault.agents.messages import assistant_message, chat_message, model_ou
 from agentfault.agents.settings import Settings
 from agentfault.engine.requests import ContextError, Reply, Request
 from agentfault.faults.bitflip import BitFlip
-from agentfault.records import Message, Turn, hash_tokens
+from agentfault.records import GUESS, Message, Turn, hash_tokens
 
 if TYPE_CHECKING:
     from agentfault.engine.chat import ChatFormat
@@ -126,7 +126,8 @@ class Agent:
     def _spell(self, reply: Reply) -> dict[str, Any]:
         piece = cache(self.backend.chat.piece)
         top = {at: tuple((piece(token), chance) for token, chance in best) for at, best in enumerate(reply.top)}
-        return {"pieces": tuple(map(piece, reply.token_ids)), "top": top}
+        guesses = sum(best[0][1] < GUESS for best in reply.top if best)
+        return {"pieces": tuple(map(piece, reply.token_ids)), "top": top, "guesses": guesses}
 
 
 def _count(on_tokens: Callable[[int, int], None], turn: int, token_ids: list[int]) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from agentfault.records import Effect
 
+_ABSENT = object()
+
 
 def diff(before: Any, after: Any, path: str = "") -> Iterator[Effect]:
     """The differences between two snapshots of JSON data, at paths such as `inbox.Alice[2].body`.
@@ -18,14 +20,21 @@ def diff(before: Any, after: Any, path: str = "") -> Iterator[Effect]:
         return
     if isinstance(before, dict) and isinstance(after, dict):
         for key in before | after:
-            yield from diff(before.get(key), after.get(key), _inside(path, str(key)))
+            yield from _changed(before.get(key, _ABSENT), after.get(key, _ABSENT), _inside(path, str(key)))
     elif isinstance(before, list) and isinstance(after, list):
         matcher = SequenceMatcher(None, list(map(_spelling, before)), list(map(_spelling, after)), autojunk=False)
         for _, old_start, old_end, new_start, new_end in matcher.get_opcodes():
             for old, new in zip_longest(range(old_start, old_end), range(new_start, new_end)):
-                yield from diff(_item(before, old), _item(after, new), f"{path}[{old if new is None else new}]")
+                yield from _changed(_item(before, old), _item(after, new), f"{path}[{old if new is None else new}]")
     else:
         yield Effect(path or "state", before, after)
+
+
+def _changed(before: Any, after: Any, path: str) -> Iterator[Effect]:
+    if before is _ABSENT or after is _ABSENT:
+        yield Effect(path, None if before is _ABSENT else before, None if after is _ABSENT else after)
+    else:
+        yield from diff(before, after, path)
 
 
 def _spelling(value: Any) -> str:
@@ -34,7 +43,7 @@ def _spelling(value: Any) -> str:
 
 
 def _item(items: list[Any], index: int | None) -> Any:
-    return None if index is None else items[index]
+    return _ABSENT if index is None else items[index]
 
 
 def _inside(path: str, key: str) -> str:

@@ -37,6 +37,13 @@ class Episode:
         """The task's own set-up and solver, between two snapshots. A tool's exception ends them, to be scored."""
         await self.admitted.wait()
         solving.set(self.agent)
+        try:
+            return await self._solve(state, generate)
+        except TimeoutError as error:  # Inspect would only log this one, and score the sample.
+            self.agent.failure = error
+            raise
+
+    async def _solve(self, state: TaskState, generate: Generate) -> TaskState:
         suite = self.case.suite
         if suite.task.setup:
             state = await chain(suite.task.setup)(state, generate)
@@ -55,8 +62,6 @@ class Episode:
             self._state = state = sample_state() or state
             self._collect_turns(state)
             self._effects = tuple(diff(before, suite.snapshot(state)))
-            if self.agent.failure:
-                raise self.agent.failure
         return state
 
     def record(self, sample: EvalSample, numerics: dict[str, str], changes: tuple[WeightChange, ...]) -> Run:
@@ -78,6 +83,12 @@ class Episode:
             limit=self._limit(sample),
             error=self._crash,
         )
+
+    def forget(self) -> None:
+        """Let go of the turns, since the eval keeps its episodes until it ends."""
+        self._turns.clear()
+        self.agent.exchanges.clear()
+        self.agent.opening = self._effects = ()
 
     def _limit(self, sample: EvalSample) -> str | None:
         if self.agent.limit:

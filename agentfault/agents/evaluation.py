@@ -45,7 +45,10 @@ async def evaluate(
             waiting.popleft().admitted.set()
 
     def scored(episode: Episode, sample: EvalSample) -> None:
+        if episode.agent.failure:
+            raise episode.agent.failure
         on_scored(episode, sample)
+        episode.forget()
         admit(1)
 
     admit(concurrency if shared else len(episodes))
@@ -58,6 +61,7 @@ async def evaluate(
             [_task(suite, its_own, scored) for suite, its_own in suites.items()],
             model=model,
             model_roles=None if grader is None else {"grader": grader},
+            metadata={"faults": [repr(fault) for fault in first.agent.faults]} if len(episodes) == 1 else None,
             max_tasks=len(suites),
             max_samples=len(episodes) if shared else min(concurrency, first.case.suite.task.max_samples or concurrency),
             max_connections=concurrency,
@@ -83,7 +87,8 @@ def _task(suite: Suite, episodes: list[Episode], on_scored: OnScored) -> Task:
     # Inspect needs a new id for each run of a sample, but the task's own code must see the sample's.
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         id = ids[state.uuid] = str(state.sample_id)
-        state._sample_id = by_id[id].case.sample.id or 1
+        own_id = by_id[id].case.sample.id
+        state._sample_id = 1 if own_id is None else own_id
         return await by_id[id].solve(state, generate)
 
     async def cleanup(state: TaskState) -> None:

@@ -83,6 +83,8 @@ def contained(*, logging: bool) -> Iterator[None]:
         ("_eval.context", "init_logger"): _nothing,
         ("util._display", "_display_type"): "none",
         ("_display.core.active", "_active_display"): _NoDisplay(),
+        # Hooks report to other services, and to look for them Inspect imports every installed extension.
+        ("hooks._hooks", "get_all_hooks"): list,
         # The response cache knows nothing of faults, and would answer a faulted run with a clean reply.
         ("model._model", "cache_fetch"): _nothing,
         ("model._model", "cache_store"): _nothing,

@@ -23,7 +23,10 @@ def rebuild_prompt(run: Run) -> tuple[int, ...]:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=run.numerics.get("revision") or None)
     except (OSError, ValueError) as error:
-        raise ValueError(f"The prompt cannot be rebuilt, since the tokenizer of {name!r} does not load.") from error
+        raise ValueError(
+            f"The prompt cannot be rebuilt, since the tokenizer of {name!r} does not load. "
+            "If that model came from a folder, work in the folder above it."
+        ) from error
     return first_prompt(case, ChatFormat(tokenizer), run.settings["reply_prefix"])
 
 

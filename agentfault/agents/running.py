@@ -65,6 +65,8 @@ def run_agent(
     )
     job = Job(_only_case(task), injected(model.module), settings)
     folder = None if log_dir is None else os.path.expanduser(log_dir)
+    if folder is not None and os.path.isfile(folder):
+        raise ValueError(f"log_dir must be a folder, and {folder!r} is a file.")
     runs: list[Run] = []
     hidden = None if progress is None else not progress
     with tqdm(desc="Turn 1", bar_format=_BAR, leave=False, disable=hidden) as bar:

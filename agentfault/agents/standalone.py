@@ -1,10 +1,9 @@
 """The provider that Inspect builds from a name, as in `inspect eval --model agentfault/NAME -M fault=...`."""
 
 import inspect
-import threading
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 from inspect_ai.log._samples import ActiveSample, sample_active
 from inspect_ai.model import GenerateConfig
@@ -23,8 +22,7 @@ from agentfault.faults.sites import resolve
 _SETTINGS = ("max_turns", "engine", "reply_prefix")
 _LOADING = tuple(name for name, p in inspect.signature(load_model).parameters.items() if p.kind is p.KEYWORD_ONLY)
 
-_loaded: WeakValueDictionary[str, Model] = WeakValueDictionary()
-_loading = threading.Lock()
+_loaded: dict[str, Model] = {}
 
 
 class NamedProvider(Provider):
@@ -66,15 +64,16 @@ class NamedProvider(Provider):
 
 
 def _written(fault: object) -> str:
-    """The fault as it was typed. Inspect's command line splits a value at its commas, and gives a list."""
+    """The fault as it was typed. Inspect's command line reads it as YAML, and splits it at its commas."""
     parts = fault if isinstance(fault, list) else [fault]
-    if not all(isinstance(part, str) for part in parts):
+    if not all(isinstance(part, str | int) for part in parts):
         # Inspect would take two such objects for the same argument, and reuse the first one's model.
         raise TypeError("As a model argument, a fault must be text. Pass repr(fault).")
-    return ",".join(parts)
+    return ",".join(map(str, parts))
 
 
 def _shared_model(name: str, keywords: dict[str, Any]) -> Model:
     key = repr((name, sorted(keywords.items())))
-    with _loading:
-        return _loaded.get(key) or _loaded.setdefault(key, load_model(name, **keywords))
+    if key not in _loaded:
+        _loaded[key] = load_model(name, **keywords)
+    return _loaded[key]
