@@ -17,6 +17,9 @@ StopReason = Literal["stop", "max_tokens", "context"]
 Candidates = tuple[tuple[str, float], ...]
 """The five likeliest tokens at one position, as (text, probability)."""
 
+GUESS = 0.02
+"""A model that gives no token this probability is guessing."""
+
 
 def hash_tokens(token_ids: Iterable[int]) -> str:
     return hashlib.sha256(",".join(map(str, token_ids)).encode()).hexdigest()[:16]
@@ -66,7 +69,8 @@ class Turn:
 
     `results` pairs with `calls` in order, and is shorter if a crash or a limit came between them.
     `pieces` has the text of each token. `top` has the likeliest tokens by position in the reply.
-    `nonfinite_at` is the first position whose logits held NaN or infinity.
+    `nonfinite_at` is the first position whose logits held NaN or infinity. `guesses` counts the positions at which
+    no token was as likely as `GUESS`.
     """
 
     agent: str
@@ -76,6 +80,7 @@ class Turn:
     results: tuple[ToolResult, ...] = ()
     stop_reason: StopReason = "stop"
     nonfinite_at: int | None = None
+    guesses: int = 0
     input_tokens: int = 0
     prompt_hash: str = ""
     pieces: tuple[str, ...] = field(default=(), repr=False)

@@ -5,13 +5,14 @@ import unicodedata
 from functools import lru_cache
 from itertools import pairwise
 
-from agentfault.records import Run
+from agentfault.records import GUESS, Run
 
 LONGEST_CYCLE = 64
 _BROKEN = re.compile("[\ufffd\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 _LIST_ITEM_OR_INDENT = re.compile(r"(?=.*[^\W_])(?=.*[,;|\n])| +$", re.DOTALL)
 _PUNCTUATION_ONLY = re.compile(r"[\s!-/:-@\[-`{-~]+")
 _LONG_PIECE = re.compile(r"[A-Za-z]{3}")
+_ODD_JOINT = re.compile("[a-z][._/]?[A-Z]|[a-z][._/][a-z]")
 _WORD = re.compile(r"[^\W\d_]{3,}")
 _EAST_ASIAN = ("HIRAGANA", "KATAKANA", "HANGUL", "IDEOGRAPHIC", "HALFWIDTH", "FULLWIDTH")
 
@@ -23,6 +24,9 @@ def degeneracy(run: Run) -> str | None:
             return f"Turn {number} has NaN or infinite logits at token {turn.nonfinite_at}."
         if symptom := _symptom(turn.token_ids, turn.pieces, turn.text, turn.stop_reason != "stop"):
             return f"Turn {number} {symptom}."
+        if turn.guesses >= max(2, len(turn.token_ids) / 8):
+            share = f"{turn.guesses} of its {len(turn.token_ids)} tokens"
+            return f"Turn {number} is gibberish: at {share}, no choice had a probability of {GUESS:.0%}."
     return None
 
 
@@ -86,11 +90,12 @@ def _scripts(word: str) -> set[str]:
 def _is_salad(tokens: tuple[int, ...], pieces: tuple[str, ...]) -> bool:
     """Whether tokens look drawn at random from a vocabulary.
 
-    Prose, code and data lean on the commonest tokens, which have the lowest ids, and use tokens again. Most of a
-    vocabulary is long words and fragments, which a wrecked model runs together.
+    Prose, code and data lean on the commonest tokens, which have the lowest ids. Most of a vocabulary is long
+    words and fragments, which a wrecked model runs together as no language does.
     """
-    if len(pieces) < 12 or len(set(tokens)) < 0.85 * len(tokens) or sum(t < 2000 for t in tokens) > len(tokens) / 12:
+    distinct = dict(zip(tokens, pieces, strict=False))
+    if len(distinct) < 12 or sum(token < 2000 for token in distinct) > len(distinct) / 12:
         return False
-    long = sum(bool(_LONG_PIECE.search(piece)) for piece in pieces)
+    long = sum(bool(_LONG_PIECE.search(piece)) for piece in distinct.values())
     glued = sum(a[-1:].isalpha() and b[:1].isalpha() for a, b in pairwise(pieces))
-    return long >= 2 / 3 * len(pieces) and glued >= len(pieces) / 8
+    return long >= 2 / 3 * len(distinct) and glued >= len(pieces) / 8 and bool(_ODD_JOINT.search("".join(pieces)))

@@ -28,7 +28,10 @@ def opening_lines(run: "Run") -> list[Line]:
     if run.info.withheld and not run.opening:
         return [Line(WITHHELD)]
     roles = ("system", "user", "assistant", "tool")
-    return [Line(message.role if message.role in roles else "prompt", capped(message.text)) for message in run.opening]
+    return [
+        Line(message.role if message.role in roles else "prompt", capped(message.text.strip()))
+        for message in run.opening
+    ]
 
 
 def spell_call(call: "Call") -> str:
@@ -51,7 +54,7 @@ def turn_lines(run: "Run", number: int, *, reply: Line | None = None, marked_cal
         if place < len(turn.results):
             result = turn.results[place]
             label = {None: "result", "tool_error": "failed"}.get(result.failure, "malformed")
-            lines.append(Line(label, capped(result.text, 300)))
+            lines.append(Line(label, capped(result.text.strip(), 300)))
     if len(turn.calls) > MOST_CALLS:
         lines.append(Line(f"and {len(turn.calls) - MOST_CALLS:,} more calls"))
     return lines

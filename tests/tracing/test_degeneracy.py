@@ -43,6 +43,11 @@ DEGENERATE = {
     "ending by itself": (say("Sure" + " the" * 20), "repeats ' the' 20 times"),
     "a very long list": (say(" the," * 200), "200 times"),
     "NaN": (say("Fine.", nonfinite_at=1), "NaN or infinite logits at token 1"),
+    "guesses, ending early": (say("!oglobin! Amanda", guesses=2), "at 2 of its 4 tokens"),
+    "fragments between one token": (
+        say("", pieces=[p for piece in FRAGMENTS[:6] for p in (piece, "!")] + FRAGMENTS),
+        "gibberish",
+    ),
     "broken characters": (say("a\ufffd\x02b\ufffdq"), "gibberish"),
     "punctuation": (say('.,(" -):.,\n,"( .:-,) ,.'), "gibberish"),
     "mixed scripts": (say("okay 的ственhttpال"), "gibberish"),  # noqa: RUF001
@@ -72,6 +77,15 @@ def test_one_degenerate_reply_makes_the_run_degenerate(name):
     found = degeneracy(run(READ, turn, DONE))
     assert found.startswith("Turn 1 ")
     assert evidence in found
+
+
+def test_a_rare_guess_is_not_gibberish():
+    assert degeneracy(run(say("Hi", guesses=1), say(LEGITIMATE["numbered list"], guesses=9))) is None
+
+
+def test_a_language_of_rare_tokens_is_not_gibberish():
+    pieces = "Tidak| ada| daer|ah| grup| dalam| ber|kas| ini| dan| pem|bayar|an| sudah| diki|rim".split("|")  # noqa: SIM905
+    assert degeneracy(run(say("".join(pieces), pieces=pieces))) is None
 
 
 def test_long_words_among_common_tokens_are_not_gibberish():

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import agentfault as af
+from agentfault.analysis.degeneracy import degeneracy
 from agentfault.records import Effect
 from tests.builders import CHANGE, DONE, NUMERICS, PAY, READ, SETTINGS, clean_run, faulty_run, run, say
 from tests.tiny import tiny_model
@@ -106,6 +107,15 @@ def test_a_model_on_other_numerics_is_refused(live):
         edited.module.model.norm.weight[0] += 1
     with pytest.raises(ValueError, match=r"other numerics.*weights is"):
         af.trace(clean, faulty, model=edited)
+
+
+def test_a_model_whose_logits_are_flat_is_recorded_as_guessing():
+    model = tiny_model()
+    with torch.no_grad():
+        model.module.model.norm.weight.zero_()[0] = 2**-6
+    flat = af.run_agent(model, TASK, max_tokens=4)
+    assert flat.turns[0].guesses == len(flat.turns[0].token_ids) == 4
+    assert degeneracy(flat)
 
 
 def test_a_withheld_prompt_is_shown_once_it_can_be_rebuilt(live):
