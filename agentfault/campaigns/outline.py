@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from agentfault.bits import get_format
 from agentfault.engine.chat import ChatFormat
-from agentfault.engine.loading import DEFAULT_MODEL, _check_formats, _fetch
+from agentfault.engine.loading import DEFAULT_MODEL, fetch, storage_for
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,13 @@ class Outline:
 def outline(source: dict[str, Any]) -> Outline:
     """What `load_model(**source)` would load, from its configuration and tokenizer alone."""
     location, revision = source.get("model", DEFAULT_MODEL), source.get("revision")
-    config = _fetch(AutoConfig, location, revision)
-    storage = get_format(source.get("storage") or config.dtype or config.get_text_config().dtype or "float32").name
+    config = fetch(AutoConfig, location, revision)
+    storage = storage_for(config, source.get("storage"), source.get("dtype"))
     dtype = get_format(source.get("dtype", storage)).name
-    _check_formats(storage, dtype)
     with torch.device("meta"):
         module = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, storage), trust_remote_code=False)
     # Faults do not resolve on the meta device, so each tensor becomes a view of one number.
     hollow = {name: torch.zeros((), dtype=t.dtype).expand(t.shape) for name, t in module.state_dict().items()}
     module.load_state_dict(hollow, assign=True)
     module.tie_weights()
-    return Outline(module, ChatFormat(_fetch(AutoTokenizer, location, revision)), dtype)
+    return Outline(module, ChatFormat(fetch(AutoTokenizer, location, revision)), dtype)

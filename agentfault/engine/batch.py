@@ -114,7 +114,7 @@ class _Block(nn.Module):
         hidden = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         for span, rows in batch.running:
             if span.workspace.keeps_inputs and layer:
-                span.workspace.write(("inputs", layer), span.start, hidden[:, rows])
+                span.workspace.note_inputs(layer, span.start, hidden[:, rows])
         if keywords.get("position_embeddings") is not None:
             keywords["position_embeddings"] = tuple(x[:, : hidden.shape[1]] for x in keywords["position_embeddings"])
         batch.layer = layer

@@ -1,18 +1,26 @@
 """Guesses how a reply goes on, so that one pass can check many tokens. A wrong guess costs only time."""
 
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from itertools import islice
+
+from agentfault.engine.requests import Request
 
 MAX_DRAFT = 127
+KEPT_REPLIES = 4096
+EXAMPLES = 24
 _FIRST_LENGTHS = {8: 7, 3: 3, 1: 1}
 """How many tokens to guess after so many have matched an earlier place."""
+_LEAD = max(_FIRST_LENGTHS)
 
 
 class Drafter:
     """Follows the clean reply for as long as it holds, and after that whatever followed the same tokens before."""
 
-    def __init__(self, prompt: Sequence[int], clean_reply: Sequence[int]) -> None:
+    def __init__(self, prompt: Sequence[int], clean_reply: Sequence[int], examples: Sequence[int]) -> None:
+        self.clean_tokens = [*prompt, *clean_reply]
         self._expected = list(clean_reply)
-        self._text = [*prompt, *clean_reply, *prompt[-max(_FIRST_LENGTHS) :]]
+        self._text = [*examples, *prompt, *clean_reply, *prompt[-_LEAD:]] if clean_reply else [*examples, *prompt]
         self._follows: dict[tuple[int, ...], int] = {}
         self._indexed = 0
         self._guess: list[int] = []
@@ -39,3 +47,26 @@ class Drafter:
         self._expected = self._expected[1:] if self._expected[:1] == [token] else []
         right = self._guess[:1] == [token]
         self._guess, self._streak = (self._guess[1:], self._streak + 1) if right else ([], 0)
+
+
+class CleanReplies:
+    """The latest clean reply of each turn, with the end of its prompt."""
+
+    def __init__(self) -> None:
+        self._by_turn: OrderedDict[Hashable, tuple[Sequence[int], Sequence[int]]] = OrderedDict()
+
+    def add(self, request: Request, reply: Sequence[int]) -> None:
+        self._by_turn.pop(_turn_of(request), None)
+        self._by_turn[_turn_of(request)] = request.prompt[-_LEAD:], reply
+        if len(self._by_turn) > KEPT_REPLIES:
+            self._by_turn.popitem(last=False)
+
+    def drafter(self, request: Request) -> Drafter:
+        """Recent replies to other tasks serve as examples, since calls are mostly alike."""
+        recent = list(islice(reversed(self._by_turn.values()), EXAMPLES))
+        examples = [token for lead, reply in reversed(recent) for token in (*lead, *reply[:MAX_DRAFT])]
+        return Drafter(request.prompt, self._by_turn.get(_turn_of(request), ((), ()))[1], examples)
+
+
+def _turn_of(request: Request) -> Hashable:
+    return request.noise or hash(request.prompt), request.temperature

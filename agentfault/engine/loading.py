@@ -59,11 +59,10 @@ def load_model(
         if place is None and device_map is None:
             place = _device("cuda" if torch.cuda.is_available() else "cpu")
         revision = getattr(resolve_revision(location, revision), "resolved", revision)
-        config, own_tokenizer = _fetch(AutoConfig, location, revision), tokenizer is None
-        storage = storage or get_format(config.dtype or config.get_text_config().dtype or "float32").name
-        _check_formats(storage, dtype)
-        tokenizer = _fetch(AutoTokenizer, location, revision) if own_tokenizer else tokenizer
-        module = _fetch(AutoModelForCausalLM, location, revision, dtype=storage, device_map=device_map or place)
+        config, own_tokenizer = fetch(AutoConfig, location, revision), tokenizer is None
+        storage = storage_for(config, storage, dtype)
+        tokenizer = fetch(AutoTokenizer, location, revision) if own_tokenizer else tokenizer
+        module = fetch(AutoModelForCausalLM, location, revision, dtype=storage, device_map=device_map or place)
         if own_tokenizer:
             source = {"model": location, "revision": revision, "storage": storage, "dtype": dtype, "memory": memory}
             source |= {"device": device and str(device), "device_map": device_map}
@@ -83,7 +82,7 @@ def load_model(
     return Model(module, tokenizer, name=name, revision=revision or "", storage=storage, memory=budget, source=source)
 
 
-def _fetch(auto_class: Any, location: str, revision: str | None, **keywords: Any) -> Any:
+def fetch(auto_class: Any, location: str, revision: str | None, **keywords: Any) -> Any:
     try:
         return auto_class.from_pretrained(location, revision=revision, trust_remote_code=False, **keywords)
     except (OSError, ValueError) as error:
@@ -93,6 +92,13 @@ def _fetch(auto_class: Any, location: str, revision: str | None, **keywords: Any
             f"Cannot load the model {location!r}{at}.{guess} The first use of a Hub model needs the network; "
             f"without one, pass the folder of a copy. The cause: {error}"
         ) from error
+
+
+def storage_for(config: Any, storage: str | None, dtype: str | None) -> str:
+    """The format whose bits flip: `storage`, or else the checkpoint's."""
+    storage = get_format(storage or config.dtype or config.get_text_config().dtype or "float32").name
+    _check_formats(storage, dtype and get_format(dtype).name)
+    return storage
 
 
 def _passed(model: Any, tokenizer: Any, revision: str | None, device_map: object) -> Any:

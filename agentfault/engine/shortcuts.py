@@ -8,8 +8,7 @@
 A request for the plain engine takes none: it runs alone on flipped weights, one token at a time.
 """
 
-from collections import Counter, OrderedDict
-from collections.abc import Hashable
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,9 +17,10 @@ import torch
 from torch import Tensor
 
 from agentfault.engine.architectures import decoder_blocks
+from agentfault.engine.attention import BLOCK
 from agentfault.engine.batch import Batch, Patches, Span
 from agentfault.engine.cache import Path, PrefixCache, common_length, path_length
-from agentfault.engine.drafts import Drafter
+from agentfault.engine.drafts import CleanReplies, Drafter
 from agentfault.engine.requests import Request
 from agentfault.engine.weights import Weights, by_parameter
 from agentfault.engine.workspace import Workspace
@@ -30,7 +30,6 @@ from agentfault.faults.injection import steady_weights, values_under
 
 SHORTCUTS = ("drafts", "start at the faulted layer", "shared prefixes", "mixed batches")
 PASS_TOKENS = 512
-CLEAN_REPLIES = 4096
 WORKING_SHARE, CLEAN_SHARE, FAULTED_SHARE = 0.36, 0.48, 0.16
 """How the memory budget is split between replies in progress and the two caches."""
 
@@ -40,11 +39,9 @@ class _State:
     """What a reply in progress holds. `worn` are its faults that need the weights to themselves."""
 
     workspace: Workspace
-    size: int
     worn: tuple[BitFlip, ...]
     patches: Patches
     drafter: Drafter | None
-    clean_tokens: list[int]
 
 
 class ShortcutRunner:
@@ -69,32 +66,27 @@ class ShortcutRunner:
         self._working_budget = memory * WORKING_SHARE
         self.clean = PrefixCache(int(memory * CLEAN_SHARE))
         self.faulted = PrefixCache(int(memory * FAULTED_SHARE))
-        self._clean_replies: OrderedDict[Hashable, list[int]] = OrderedDict()
+        self._clean_replies = CleanReplies()
         self._states: dict[Writing, _State] = {}
 
     def start(self, writing: Writing) -> bool:
         """Take a request on, unless it should wait for memory or for a prefix that is being computed."""
         request, faults = writing.request, writing.request.faults
-        length = len(request.prompt)
-        size = (length + writing.limit) * (self._cache_bytes + (0 if faults else self._input_bytes))
         reading = [other for other in self._states if not other.written]
         if self._states and (
-            size + sum(state.size for state in self._states.values()) > self._working_budget
+            sum(map(self._bytes_of, [writing, *self._states])) > self._working_budget
             or sum(other.n_pending for other in reading) >= PASS_TOKENS
             or any(_computes_for(other, request) for other in reading)
         ):
             return False
         if request.engine == "plain":
-            self._states[writing] = _State(Workspace(length, 0, [], []), size, faults, {}, None, [])
+            self._states[writing] = _State(Workspace(len(request.prompt), 0, [], []), faults, {}, None)
             return True
-        expected = self._clean_replies.get(_turn_key(request), [])
-        clean_tokens = [*request.prompt, *expected]
-        first_layer = self._first_layer(faults)
-        clean = self.clean.find((), clean_tokens) if first_layer else []
+        drafter, first_layer = self._clean_replies.drafter(request), self._first_layer(faults)
+        clean = self.clean.find((), drafter.clean_tokens) if first_layer else []
         own = self._own_prefix(faults, request.prompt[:-1], path_length(clean))
-        workspace = Workspace(length, first_layer, own, clean, keeps_inputs=not faults)
-        worn, patches = self._split(faults)
-        self._states[writing] = _State(workspace, size, worn, patches, Drafter(request.prompt, expected), clean_tokens)
+        workspace = Workspace(len(request.prompt), first_layer, own, clean, keeps_inputs=not faults)
+        self._states[writing] = _State(workspace, *self._split(faults), drafter)
         writing.computed = workspace.reused
         return True
 
@@ -126,10 +118,7 @@ class ShortcutRunner:
         if writing.stop_reason and state.drafter:
             self._keep(writing, state.workspace)
             if not writing.request.faults:
-                self._clean_replies[_turn_key(writing.request)] = writing.written
-                self._clean_replies.move_to_end(_turn_key(writing.request))
-                if len(self._clean_replies) > CLEAN_REPLIES:
-                    self._clean_replies.popitem(last=False)
+                self._clean_replies.add(writing.request, writing.written)
 
     def block_outputs(self, tokens: list[int], faults: tuple[BitFlip, ...]) -> list[Tensor]:
         """Each block's output for these tokens. A cached input of one block is the output of the one before."""
@@ -150,6 +139,12 @@ class ShortcutRunner:
         with steady_weights():
             self.weights.wear(worn)
             return self.batch.run(spans)
+
+    def _bytes_of(self, writing: Writing) -> int:
+        """What a reply holds, with some room to grow. Most are short, so its whole limit is not set aside."""
+        tokens, state = len(writing.tokens) + 2 * BLOCK, self._states.get(writing)
+        noted = 0 if writing.request.faults else tokens - (state.workspace.reused if state else 0)
+        return tokens * self._cache_bytes + noted * self._input_bytes
 
     def _first_layer(self, faults: tuple[BitFlip, ...]) -> int:
         return min((self._layer_of[fault.parameter] or 0 for fault in faults), default=0)
@@ -189,7 +184,7 @@ class ShortcutRunner:
             if len(tokens) < room:
                 tokens += state.drafter.draft(min(room - len(tokens), writing.limit - len(writing.written) - 1))
             tokens = tokens[:room]
-            on_clean_path = start + common_length(tokens, state.clean_tokens[start:])
+            on_clean_path = start + common_length(tokens, state.drafter.clean_tokens[start:])
             if start < state.workspace.shared:
                 tokens = tokens[: on_clean_path - start]
         return Span(tokens, start, state.workspace, max(len(tokens) - writing.n_pending + 1, 0), state.patches)
@@ -201,7 +196,7 @@ class ShortcutRunner:
             for token in new:
                 state.drafter.accept(token)
             if span.start < state.workspace.shared:
-                agreed = common_length(writing.tokens, state.clean_tokens)
+                agreed = common_length(writing.tokens, state.drafter.clean_tokens)
                 if agreed < len(writing.tokens):
                     state.workspace.shared = min(state.workspace.shared, agreed)
             if was_reading and not writing.stop_reason:
@@ -225,10 +220,6 @@ def patch_slices(features: set[int], n_features: int, width: int | None) -> list
     width = min(width or n_features, n_features)
     starts = {min(feature // width * width, n_features - width) for feature in features}
     return [slice(start, start + width) for start in sorted(starts)]
-
-
-def _turn_key(request: Request) -> Hashable:
-    return request.noise or hash(request.prompt), request.temperature
 
 
 def _computes_for(other: Writing, request: Request) -> bool:

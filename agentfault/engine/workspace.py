@@ -23,19 +23,25 @@ class Workspace:
         self.keeps_inputs = keeps_inputs
         self._length, self._own, self._clean = length, own, clean
         self._buffers: dict[Slot, Tensor] = {}
+        self._inputs: dict[int, Tensor] = {}
 
     def write(self, slot: Slot, start: int, new: Tensor) -> Tensor:
-        """Put `new` at positions from `start`, and return the whole buffer."""
+        """Put keys or values at positions from `start`, and return the whole buffer, in float32."""
         end = start + new.shape[1]
         buffer = self._buffers.get(slot)
         if buffer is None or buffer.shape[1] < end:
-            shape = (new.shape[0], block_end(max(end + end // 16, self._length) + BLOCK // 2), new.shape[2])
-            grown = new.new_zeros(shape, dtype=new.dtype if slot[0] == "inputs" else torch.float32)
+            room = block_end(max(end, self._length) + BLOCK)
+            grown = new.new_zeros((new.shape[0], room, new.shape[2]), dtype=torch.float32)
             for at, known in self._cached(slot, start) if buffer is None else [(0, buffer)]:
                 grown[:, at : at + known.shape[1]] = known
             buffer = self._buffers[slot] = grown
         buffer[:, start:end] = new
         return buffer
+
+    def note_inputs(self, layer: int, start: int, new: Tensor) -> None:
+        """Note what `layer` is fed from `start` on, in place of any draft that was wrong."""
+        known = self._inputs.get(layer, new)[:, : start - self.reused]
+        self._inputs[layer] = torch.cat([known, new], dim=1)
 
     def clean_inputs(self, layer: int, start: int, end: int) -> Tensor:
         """What the clean model fed to `layer` at these positions."""
@@ -44,7 +50,12 @@ class Workspace:
     def read(self, first_layer: int, start: int, end: int, dtype: torch.dtype) -> dict[Slot, Tensor]:
         """Copies for the cache. Keys and values were `dtype` before they were widened, so nothing is lost."""
         kept = {slot: buffer for slot, buffer in self._buffers.items() if slot[1] >= first_layer}
-        return {slot: buffer[:, start:end].to(dtype, copy=True) for slot, buffer in kept.items()}
+        tensors = {slot: buffer[:, start:end].to(dtype, copy=True) for slot, buffer in kept.items()}
+        for layer, inputs in self._inputs.items():
+            cached = [part for _, part in _parts(self._own, ("inputs", layer), start, end)]
+            new = inputs[:, max(start - self.reused, 0) : end - self.reused]
+            tensors["inputs", layer] = torch.cat([*cached, new], dim=1)
+        return tensors
 
     def _cached(self, slot: Slot, end: int) -> Iterator[tuple[int, Tensor]]:
         from_clean = min(self.shared, end) if slot[1] < self.first_layer else 0
