@@ -58,7 +58,7 @@ async def evaluate(
     with contained(logging=log_dir is not None), folder as logs:
         model = InspectModel(Provider(first.agent.backend), GenerateConfig())
         await eval_async(
-            [_task(suite, its_own, scored) for suite, its_own in suites.items()],
+            [_task(suite, its_own, model, scored) for suite, its_own in suites.items()],
             model=model,
             model_roles=None if grader is None else {"grader": grader},
             metadata={"faults": [repr(fault) for fault in first.agent.faults]} if len(episodes) == 1 else None,
@@ -78,7 +78,7 @@ async def evaluate(
         )
 
 
-def _task(suite: Suite, episodes: list[Episode], on_scored: OnScored) -> Task:
+def _task(suite: Suite, episodes: list[Episode], model: InspectModel, on_scored: OnScored) -> Task:
     """A copy of the suite's task, with one sample an episode."""
     by_id = {f"{episode.case.name} #{number}": episode for number, episode in enumerate(episodes, 1)}
     samples = [deepcopy(episode.case.sample).model_copy(update={"id": id}) for id, episode in by_id.items()]
@@ -109,7 +109,7 @@ def _task(suite: Suite, episodes: list[Episode], on_scored: OnScored) -> Task:
         setup=None,
         solver=agentfault_run(solve),
         cleanup=cleanup,
-        model=None,
+        model=model,
         early_stopping=None,
     )
 

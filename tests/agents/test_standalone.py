@@ -102,6 +102,15 @@ def test_in_stock_inspect_loops_end_and_graders_are_clean(folder, tmp_path, limi
     assert {(request.temperature, request.max_tokens) for request in engine.requests} == {(0, 512)}
 
 
+def test_a_run_loads_no_second_copy_of_its_model(monkeypatch):
+    loaded = []
+    monkeypatch.setattr("agentfault.agents.standalone.load_model", lambda name, **_: loaded.append(name))
+    model = scripted_model(["Hi."])
+    model.name = "a-model-that-inspect-does-not-know"
+    af.run_agent(model, bank())
+    assert loaded == []
+
+
 def test_the_entry_point_does_not_import_torch():
     code = "import sys, agentfault.agents.entry_point; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
