@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from copy import copy
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,8 @@ from agentfault.analysis.tables import cost, rates, recovery, scores
 from agentfault.analysis.tables.pairs import By, Study
 from agentfault.campaigns.store import Stored, read_store
 from agentfault.errors import checks_keywords, unknown
-from agentfault.records import Run
+from agentfault.records import Message, Run
+from agentfault.tasks.homebench.data import gold_and_prompt
 from agentfault.views import markup
 
 if TYPE_CHECKING:
@@ -51,7 +53,7 @@ class Results:
         self._entries = {entry.run_id: entry for entry in stored.entries}
         self._events, rows = {}, []
         for entry in stored.entries:
-            twin = self.run(entry.twin_id) if entry.twin_id else None
+            twin = self._stored(entry.twin_id) if entry.twin_id else None
             columns, self._events[entry.run_id] = row(entry.run, twin)
             rows.append({name: getattr(entry, name) for name in _PLACE} | columns)
         types = _PLACE | COLUMNS
@@ -59,7 +61,13 @@ class Results:
         self.runs = pd.DataFrame({name: pd.Series([r.get(name) for r in rows], dtype=t) for name, t in types.items()})
 
     def run(self, run_id: str) -> Run:
-        """The stored run, with its transcript."""
+        """The stored run, with its transcript. What is withheld is filled in if the data is at hand."""
+        run = self._stored(run_id)
+        if run.info.withheld and (found := gold_and_prompt(run.task)):
+            return replace(run, opening=(Message("user", found.prompt), Message("gold answer", found.gold)))
+        return run
+
+    def _stored(self, run_id: str) -> Run:
         if not isinstance(run_id, str):
             raise TypeError(f'run_id must be one text from runs["run_id"], not a {type(run_id).__name__}.')
         if run_id not in self._entries:
@@ -82,7 +90,7 @@ class Results:
         from agentfault.agents.export import write_inspect_log
 
         chosen = self.runs["run_id"] if run_ids is None else [run_ids] if isinstance(run_ids, str) else run_ids
-        return write_inspect_log([self.run(run_id) for run_id in chosen], Path(path))
+        return write_inspect_log([self._stored(run_id) for run_id in chosen], Path(path))
 
     def hold_out(self, tasks: str | Iterable[str]) -> "Results":
         """The study without these tasks and their user tasks' other injections: for a fault that was chosen on them."""
@@ -117,7 +125,7 @@ class Results:
 
         `caps` are limits on the tokens of a reply. The default is the study's `max_tokens`, its half and its quarter.
         """
-        runs = [self.run(run_id) for run_id in self.runs["run_id"].tolist()]
+        runs = [self._stored(run_id) for run_id in self.runs["run_id"].tolist()]
         max_tokens = max((run.settings["max_tokens"] for run in runs), default=sys.maxsize)
         replies = [[len(turn.token_ids) for turn in run.turns] for run in runs]
         return cost.cost(self._study(), replies, max_tokens, caps, by)

@@ -27,7 +27,7 @@ class Line(NamedTuple):
 def opening_lines(run: "Run") -> list[Line]:
     if run.info.withheld and not run.opening:
         return [Line(WITHHELD)]
-    roles = ("system", "user", "assistant", "tool")
+    roles = ("system", "user", "assistant", "tool", "gold answer")
     return [
         Line(message.role if message.role in roles else "prompt", capped(message.text.strip()))
         for message in run.opening
