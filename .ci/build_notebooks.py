@@ -39,7 +39,7 @@ def tidy(notebook: nbformat.NotebookNode) -> None:
         ]
         for output in cell.outputs:
             if figure := output.get("data", {}).get(FIGURE):
-                image = kaleido.calc_fig_sync(figure, {"format": "png", "width": 1000}, kopts={"mathjax": False})
+                image = kaleido.calc_fig_sync(figure, {"format": "png", "width": 840}, kopts={"mathjax": False})
                 png = {"image/png": b64encode(image).decode()}
                 output.data = {FIGURE: figure, **png}
                 if "cover" in cell.metadata.get("tags", ()):

@@ -11,6 +11,8 @@ MOST_ROWS = 12
 
 # Control characters, those that reverse the direction of text, and surrogates, which UTF-8 cannot hold.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Jupyter strips the last of these from a notebook that is not trusted.
+_WRAP = "white-space:pre-wrap;word-wrap:break-word;overflow-wrap:anywhere"
 _CELL = "text-align:left;vertical-align:top;padding:3px 10px;border-top:1px solid #8884;background:none"
 
 
@@ -34,7 +36,7 @@ def more(count: int, shown: int) -> list[str]:
 
 def code(text: str) -> str:
     """Outside text as HTML. Jupyter typesets no maths and makes no links inside `code`."""
-    style = "white-space:pre-wrap;overflow-wrap:anywhere;background:none;color:inherit;padding:0;font-size:92%"
+    style = f"{_WRAP};background:none;color:inherit;padding:0;font-size:92%"
     return f'<code style="{style}">{html.escape(printable(text))}</code>'.replace("\n", "<br>")
 
 
