@@ -11,9 +11,10 @@ dependencies:
   - jupyterlab>=4.2
   - numpy>=2
   - pandas>=2.2
+  - platformdirs>=4
   - plotly>=6
   - pyarrow>=17
-  - pytorch>=2.9
+  - pytorch>=2.13
   - scipy>=1.13
   - tqdm>=4.66
   - pip

@@ -21,7 +21,7 @@ def test_the_example_fault_derails_a_task_that_passes_clean():
     with af.inject(model, EXAMPLE):
         faulty = af.run_agent(model, SLACK)
     assert (clean.scores["utility"], faulty.scores["utility"]) == (1, 0)
-    assert af.trace(clean, faulty).outcome == "storm"
+    assert af.trace(clean, faulty).harmful
     assert tokens(af.run_agent(model, SLACK)) == tokens(clean)
 
 

@@ -47,7 +47,7 @@ def connected(address: str) -> Iterator[None]:
             f"{address!r:.200}. A campaign never starts a cluster. To run on this machine, leave it out."
         )
     if find_spec("ray") is None:
-        raise ValueError("Running on a cluster needs Ray. Install it with: pip install 'agentfault-lab[ray]'")
+        raise ValueError("Running on a cluster needs Ray. Install the extra in a clone, with: pip install '.[ray]'")
     _greet(address, parts[1].strip("[]"), int(parts[2]))
     import ray
 

@@ -4,10 +4,13 @@ python -m tests.benchmarks.speed [clean] [fresh] [replay]
 """
 
 import argparse
+import gc
 import random
 import time
 
 import agentfault as af
+from agentfault.engine.cache import PrefixCache
+from agentfault.engine.drafts import CleanReplies
 from tests.benchmarks.usual import UsualEngine, peak_gb
 
 CLEAN_TASK = "agentdojo/slack-u3-i1"
@@ -20,8 +23,11 @@ def timed(work, *arguments, **keywords):
 
 def ours(model, part, tasks):
     """Seconds, and the runs that count. Each part starts with empty caches, and pays for its clean twins."""
-    model.engine = None
-    model.engine = model._new_engine()
+    runner = model.engine.setup.runner
+    runner.clean, runner.faulted = PrefixCache(runner.clean.budget), PrefixCache(runner.faulted.budget)
+    runner._clean_replies = CleanReplies()
+    runner.work.clear()
+    gc.collect()
     if part == "clean":
         run, seconds = timed(af.run_agent, model, CLEAN_TASK, progress=False)
         return seconds, [run]
