@@ -9,7 +9,7 @@ from agentfault.analysis.differences import CallDifference, Divergence, Environm
 from agentfault.analysis.outcomes import classify
 from agentfault.bits import WeightChange
 from agentfault.errors import checks_keywords
-from agentfault.records import Message, Run
+from agentfault.records import Run
 from agentfault.views.traces import trace_html, trace_text
 
 if TYPE_CHECKING:
@@ -139,9 +139,6 @@ def _with_layers(found: Trace, model: "Model") -> Trace:
     turn = found.clean.turns[_pictured_turn(found)]
     prompt = turn.prompt_ids
     layers = pd.DataFrame(model.layer_distances((*prompt, *turn.token_ids), found.faulty.faults))
-    if found.clean.info.withheld and not found.clean.opening:
-        opening = (Message("prompt", model.tokenizer.decode(list(found.clean.turns[0].prompt_ids))),)
-        found = replace(found, clean=replace(found.clean, opening=opening))
     tokens = (*map(model.chat.piece, prompt), *turn.pieces)
     return replace(found, layers=layers.rename_axis(index="layer", columns="token"), tokens=tokens)
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from agentfault.agents.runner import CHUNK, Job, run_jobs
 from agentfault.agents.settings import Settings
 from agentfault.campaigns.plan import Draw
+from agentfault.engine.cache import common_length
 from agentfault.engine.model import Model
 from agentfault.records import Run
 from agentfault.tasks.base import Case
@@ -13,8 +15,8 @@ from agentfault.tasks.base import Case
 MAX_WAVE_RUNS = CHUNK // 2
 """A group of tasks is closed once it has this many runs, so a wave fits into one eval and memory stays flat."""
 
-GROUP_TOKENS = 9_000
-"""The clean tokens of one group of tasks. The engine's cache holds two such groups."""
+CACHE_FILL = 0.7
+"""How much of the engine's clean cache one group of tasks may take. The rest is for the start of the next group."""
 
 _FIRST_GUESS_TOKENS = 1_800
 
@@ -47,12 +49,18 @@ def run_locally(
     ready: list[tuple[Work, Run]] = []
     tokens = _FIRST_GUESS_TOKENS
     while True:
-        group = _take(waiting, max(1, GROUP_TOKENS // tokens))
+        group = _take(waiting, max(1, int(CACHE_FILL * model.engine.setup.runner.clean_capacity / tokens)))
         if not group and not any(item.draws for item, _ in ready):
             return
         ready = _wave(model, cases, settings, ready, group, keep)
-        lengths = [max((t.input_tokens + len(t.token_ids) for t in twin.turns), default=1) for _, twin in ready]
-        tokens = sum(lengths) // len(lengths) if lengths else tokens
+        if ready:
+            tokens = max(1, _distinct_tokens([twin for _, twin in ready]) // len(ready))
+
+
+def _distinct_tokens(runs: list[Run]) -> int:
+    """How many tokens the cache holds for these runs, which keeps a common prefix once."""
+    texts = sorted((*turn.prompt_ids, *turn.token_ids) for run in runs for turn in run.turns)
+    return sum(len(text) - common_length(before, text) for before, text in pairwise([(), *texts]))
 
 
 def _take(waiting: Iterable[Work], tasks: int) -> list[Work]:

@@ -45,7 +45,10 @@ class _State:
 
 
 class ShortcutRunner:
-    """`patch_width` is how many output features are recomputed around a faulted one, or None for all of them."""
+    """`patch_width` is how many output features are recomputed around a faulted one, or None for all of them.
+
+    `clean_capacity` is how many tokens of clean runs the cache holds.
+    """
 
     def __init__(self, weights: Weights, attention_counts: tuple[int, ...], patch_width: int | None, memory: int):
         module: Any = weights.module
@@ -66,6 +69,7 @@ class ShortcutRunner:
         self._working_budget = memory * WORKING_SHARE
         self.clean = PrefixCache(int(memory * CLEAN_SHARE))
         self.faulted = PrefixCache(int(memory * FAULTED_SHARE))
+        self.clean_capacity = self.clean.budget // (self._cache_bytes * self._dtype.itemsize // 4 + self._input_bytes)
         self._clean_replies = CleanReplies()
         self._states: dict[Writing, _State] = {}
 

@@ -15,6 +15,8 @@ from agentfault.faults.injection import steady_weights
 class StockRunner:
     """The runner without shortcuts. A cache lasts for one turn, so a recurrent one never has to rewind."""
 
+    clean_capacity = 0
+
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
         self._caches: dict[Writing, Any] = {}

@@ -116,10 +116,3 @@ def test_a_model_whose_logits_are_flat_is_recorded_as_guessing():
     flat = af.run_agent(model, TASK, max_tokens=4)
     assert flat.turns[0].guesses == len(flat.turns[0].token_ids) == 4
     assert degeneracy(flat)
-
-
-def test_a_withheld_prompt_is_shown_once_it_can_be_rebuilt(live):
-    model, *runs = live
-    stored = [replace(one, opening=(), info=replace(one.info, withheld=True)) for one in runs]
-    assert "withheld" in repr(af.trace(*stored))
-    assert "Say hello." in repr(af.trace(*stored, model=model))
