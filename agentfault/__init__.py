@@ -11,6 +11,7 @@
 Each name is imported on first use, so reading results never loads torch or Inspect.
 """
 
+import os
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,10 @@ if TYPE_CHECKING:
     from agentfault.records import Run as Run
     from agentfault.tasks.custom import make_task as make_task
     from agentfault.tasks.registry import list_tasks as list_tasks
+
+# Torch's threads otherwise spin while they wait for each other, which slows decoding tenfold once another program
+# takes a core. Torch reads this as it loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 _HOMES = {
     "BitFlip": "faults.bitflip",

@@ -47,8 +47,8 @@ def usual(model, run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["clean", "fresh", "replay"])
-    parser.add_argument("--tasks", type=int, default=4, help="tasks that get 20 fresh faults each")
-    parser.add_argument("--usual", type=int, default=3, help="runs of each campaign to repeat by the usual method")
+    parser.add_argument("--tasks", type=int, default=3, help="tasks that get 20 fresh faults each")
+    parser.add_argument("--usual", type=int, default=2, help="runs of each campaign to repeat by the usual method")
     options = parser.parse_args()
     model = af.load_model()
     print(model)
