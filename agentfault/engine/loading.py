@@ -86,6 +86,10 @@ def fetch(auto_class: Any, location: str, revision: str | None, **keywords: Any)
     try:
         return auto_class.from_pretrained(location, revision=revision, trust_remote_code=False, **keywords)
     except (OSError, ValueError) as error:
+        if Path(location).is_dir():
+            raise ValueError(f"The folder {location!r} holds no model that loads. The cause: {error}") from error
+        if Path(location).is_absolute() or location.startswith((".", "~")):
+            raise ValueError(f"There is no folder {location!r}. Name the one with the model's config.json.") from error
         at = f" at revision {revision!r}" if revision else ""
         guess = "" if location in TESTED_MODELS else f" {nearest(location, TESTED_MODELS)}"
         raise ValueError(

@@ -50,6 +50,8 @@ def test_a_folder_and_a_passed_model_load_in_the_formats_asked_for(folder, keywo
         ({"device": "gpu"}, "Try device='cpu'"),
         ({"memory": "2GB"}, "budget in GB"),
         ({"stroage": "float16"}, "Did you mean 'storage'"),
+        ({"model": "./nowhere"}, "no folder './nowhere'"),
+        ({"model": os.path.dirname(__file__)}, "holds no model"),
         ({"model": tiny_module()}, "needs its tokenizer"),
         ({"model": torch.nn.Linear(1, 1)}, "transformers causal model"),
     ],
