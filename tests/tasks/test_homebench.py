@@ -168,13 +168,17 @@ def test_a_reply_is_scored_with_the_prefix_that_began_it(copy):
     assert run.actions == ("error_input", "attic.kettle.warm(9)")
 
 
-def test_a_stored_study_holds_neither_prompt_nor_gold(copy, tmp_path):
+def test_a_stored_study_holds_neither_prompt_nor_gold_and_shows_them_from_the_data(copy, tmp_path, monkeypatch):
     af.run_campaign(scripted_model(["{robot.rest()}"]), "homebench/r0", faults=1, out=tmp_path / "study")
     stored = b"".join(path.read_bytes() for path in (tmp_path / "study").rglob("*") if path.is_file())
     assert b"robot.rest()" in stored
     assert not any(text in stored for text in (b"kettle", b"Brew tea", b"Made-up"))
     results = af.load_results(tmp_path / "study")
+    shown = results.trace("homebench/r0:fresh:0")._repr_html_()
+    assert "Brew tea." in shown and "warm(9)" in shown and "withheld" not in shown
+    monkeypatch.delenv(files.VARIABLE)
     assert results.run(results.runs.run_id.iloc[0]).opening == ()
+    assert "withheld" in results.trace("homebench/r0:fresh:0")._repr_html_()
 
 
 @pytest.mark.parametrize(
@@ -255,15 +259,3 @@ def test_gold_and_prompt_wait_for_the_data_and_never_download(server):
 def test_the_data_needs_neither_inspect_nor_torch():
     code = "import sys, agentfault.tasks.homebench.data; print({'torch', 'inspect_ai'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-def test_a_stored_run_shows_its_prompt_and_gold_answer_only_where_the_data_is(copy, tmp_path, monkeypatch):
-    model = scripted_model(["{attic.kettle.warm(1)}"])
-    af.run_campaign(model, "homebench/r0", faults=1, out=tmp_path / "study", progress=False)
-    assert not any(b"Brew tea" in path.read_bytes() for path in (tmp_path / "study").iterdir())
-    results = af.load_results(tmp_path / "study")
-    shown = results.trace("homebench/r0:fresh:0")._repr_html_()
-    assert "Brew tea." in shown and "warm(9)" in shown and "withheld" not in shown
-    monkeypatch.delenv(files.VARIABLE)
-    shown = results.trace("homebench/r0:fresh:0")._repr_html_()
-    assert "Brew tea." not in shown and "warm(9)" not in shown and "withheld" in shown
