@@ -22,10 +22,12 @@ from agentfault.tasks.base import Case
 
 @dataclass(eq=False)
 class Episode:
-    """`agent` at work on `case`. It begins once it is `admitted`."""
+    """`agent` at work on `case`. It begins once it is `admitted`, and the episode `after` is `scored`."""
 
     case: Case
     agent: Agent
+    after: "Episode | None" = None
+    scored: asyncio.Event = field(default_factory=asyncio.Event, init=False)
     admitted: asyncio.Event = field(default_factory=asyncio.Event, init=False)
     _turns: list[Turn] = field(default_factory=list, init=False)
     _actions: list[str] = field(default_factory=list, init=False)
@@ -36,6 +38,8 @@ class Episode:
     async def solve(self, state: TaskState, generate: Generate) -> TaskState:
         """The task's own set-up and solver, between two snapshots. A tool's exception ends them, to be scored."""
         await self.admitted.wait()
+        if self.after:
+            await self.after.scored.wait()
         solving.set(self.agent)
         try:
             return await self._solve(state, generate)

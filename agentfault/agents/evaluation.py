@@ -48,6 +48,7 @@ async def evaluate(
         if episode.agent.failure:
             raise episode.agent.failure
         on_scored(episode, sample)
+        episode.scored.set()
         episode.forget()
         admit(1)
 

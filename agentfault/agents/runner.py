@@ -30,13 +30,14 @@ CHUNK = 1024
 _start_order = count()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
-    """One run to make: `case` under exactly `faults`, whatever is injected."""
+    """One run to make: `case` under exactly `faults`, whatever is injected. It waits for the earlier job `after`."""
 
     case: Case
     faults: tuple[BitFlip, ...]
     settings: Settings
+    after: "Job | None" = None
 
 
 def run_jobs(
@@ -64,9 +65,11 @@ def run_jobs(
         async def work(post: host.Post) -> None:
             tell = on_tokens and (lambda turn, tokens: post(partial(on_tokens, turn, tokens)))
             places = {}
+            episodes: dict[Job | None, Episode] = {}
             for place, job in enumerate(chunk):
                 agent = Agent(backend, job.case.name, job.settings, faults[place], next(_start_order), tell)
-                places[Episode(job.case, agent)] = place
+                episodes[job] = Episode(job.case, agent, episodes.get(job.after))
+                places[episodes[job]] = place
 
             def on_scored(episode: Episode, sample: EvalSample) -> None:
                 place = places[episode]
@@ -82,6 +85,11 @@ def run_jobs(
 
 def _chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:
     """Consecutive jobs that can share an eval."""
-    for _, alike in groupby(jobs, lambda job: (job.settings.grader, runs_alone(job.case) and job.case.suite)):
+
+    def kind(job: Job) -> object:
+        # A sample's clock would run while it waits for its twin.
+        return job.settings.grader, runs_alone(job.case) and (job.case.suite, job.after is None)
+
+    for _, alike in groupby(jobs, kind):
         while chunk := list(islice(alike, CHUNK)):
             yield chunk

@@ -1,6 +1,6 @@
 """Doing a study's runs on one model, in the order that suits the engine's cache."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -12,8 +12,8 @@ from agentfault.engine.model import Model
 from agentfault.records import Run
 from agentfault.tasks.base import Case
 
-MAX_WAVE_RUNS = CHUNK // 2
-"""A group of tasks is closed once it has this many runs, so a wave fits into one eval and memory stays flat."""
+MAX_GROUP_RUNS = CHUNK // 4
+"""A group takes no more tasks once it has this many runs. A wave is one eval of a few groups, so memory stays flat."""
 
 CACHE_FILL = 0.7
 """How much of the engine's clean cache one group of tasks may take. The rest is for the start of the next group."""
@@ -23,10 +23,11 @@ _FIRST_GUESS_TOKENS = 1_800
 
 @dataclass(frozen=True)
 class Work:
-    """A task's clean twin, and then these runs."""
+    """A task's clean twin, and then these runs. With a `reply_prefix`, it replaces that of the settings."""
 
     task: str
     draws: tuple[Draw, ...]
+    reply_prefix: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,29 @@ class Finished:
 def run_locally(
     model: Model, cases: Mapping[str, Case], settings: Settings, work: Iterable[Work], keep: Callable[[Finished], None]
 ) -> None:
-    """Run `work` in waves: the faulted runs of one group of tasks, and behind them the twins of the next group.
+    """Run `work` group by group: the twins of as many tasks as the engine's cache holds, and then their other runs.
 
     A twin is run even if it is stored, since the engine's shortcuts start from a clean run that it has just seen.
+    Groups follow one another within a wave, so that a long storm shares its passes with later runs. A wave ends with
+    twins, whose lengths size the groups of the next.
     """
     waiting = iter(work)
     ready: list[tuple[Work, Run]] = []
     tokens = _FIRST_GUESS_TOKENS
     while True:
-        group = _take(waiting, max(1, int(CACHE_FILL * model.engine.setup.runner.clean_capacity / tokens)))
-        if not group and not any(item.draws for item, _ in ready):
+        size = max(1, int(CACHE_FILL * model.engine.setup.runner.clean_capacity / tokens))
+        measured = {twin.info.suite for _, twin in ready}
+        groups, runs = [], sum(len(item.draws) for item, _ in ready)
+        while group := _take(waiting, size):
+            groups.append(group)
+            runs += sum(1 + len(item.draws) for item in group)
+            if runs >= CHUNK or {cases[item.task].info.suite for item in group} != measured:
+                break
+        else:
+            groups.append([])
+        if not runs:
             return
-        ready = _wave(model, cases, settings, ready, group, keep)
+        ready = _Wave(cases, settings, keep).run(model, ready, groups)
         if ready:
             tokens = max(1, _distinct_tokens([twin for _, twin in ready]) // len(ready))
 
@@ -68,43 +80,51 @@ def _take(waiting: Iterable[Work], tasks: int) -> list[Work]:
     for item in waiting:
         group.append(item)
         runs += 1 + len(item.draws)
-        if len(group) >= tasks or runs >= MAX_WAVE_RUNS:
+        if len(group) >= tasks or runs >= MAX_GROUP_RUNS:
             break
     return group
 
 
-def _wave(
-    model: Model,
-    cases: Mapping[str, Case],
-    settings: Settings,
-    ready: list[tuple[Work, Run]],
-    group: list[Work],
-    keep: Callable[[Finished], None],
-) -> list[tuple[Work, Run]]:
-    def order(pair: tuple[Draw, Run]) -> tuple[int, int]:
-        # The tasks of one replayed fault share a prefix, so they go together. Other seeds would evict the twins.
-        draw = pair[0]
-        return (0, draw.number) if draw.design == "replay" else (1 + (draw.design == "clean"), 0)
+class _Wave:
+    """The runs that share one eval."""
 
-    jobs: list[Job] = []
-    roles: dict[int, tuple[Draw, Run] | int] = {}
-    for draw, twin in sorted(((draw, twin) for item, twin in ready for draw in item.draws), key=order):
-        own = settings if draw.faults else replace(settings, run_seed=settings.run_seed + draw.number)
-        jobs.append(Job(cases[twin.task], draw.faults, own))
-        roles[id(jobs[-1])] = draw, twin
-    for place, item in enumerate(group):
-        jobs.append(Job(cases[item.task], (), settings))
-        roles[id(jobs[-1])] = place
+    def __init__(self, cases: Mapping[str, Case], settings: Settings, keep: Callable[[Finished], None]) -> None:
+        self._cases, self._settings, self._keep = cases, settings, keep
+        self._twins: dict[Job, Run] = {}
+        self._draws: dict[Job, tuple[Draw, Job]] = {}
 
-    twins: dict[int, Run] = {}
+    def run(self, model: Model, ready: list[tuple[Work, Run]], groups: list[list[Work]]) -> list[tuple[Work, Run]]:
+        """The draws of `ready` and of all groups but the last, whose twins are returned."""
+        pairs = [(item, self._twin_job(item)) for item, _ in ready]
+        self._twins = {job: twin for (_, job), (_, twin) in zip(pairs, ready, strict=True)}
+        jobs: list[Job] = []
+        for group in groups:
+            jobs += self._draw_jobs(pairs)
+            pairs = [(item, self._twin_job(item)) for item in group]
+            jobs += [job for _, job in pairs]
+        run_jobs(model, jobs, self._finished)
+        return [(item, self._twins[job]) for item, job in pairs]
 
-    def on_run(job: Job, run: Run) -> None:
-        role = roles[id(job)]
-        if isinstance(role, int):
-            twins[role] = run
-            keep(Finished(None, run, run))
+    def _twin_job(self, item: Work) -> Job:
+        prefix = self._settings.reply_prefix if item.reply_prefix is None else item.reply_prefix
+        return Job(self._cases[item.task], (), replace(self._settings, reply_prefix=prefix))
+
+    def _draw_jobs(self, pairs: list[tuple[Work, Job]]) -> Iterator[Job]:
+        def order(pair: tuple[Draw, Job]) -> tuple[int, int]:
+            # The tasks of one replayed fault share a prefix, so they go together. Other seeds would evict the twins.
+            draw = pair[0]
+            return (0, draw.number) if draw.design == "replay" else (1 + (draw.design == "clean"), 0)
+
+        for draw, twin in sorted(((draw, twin) for item, twin in pairs for draw in item.draws), key=order):
+            seed = twin.settings.run_seed + (0 if draw.faults else draw.number)
+            job = Job(twin.case, draw.faults, replace(twin.settings, run_seed=seed), twin)
+            self._draws[job] = draw, twin
+            yield job
+
+    def _finished(self, job: Job, run: Run) -> None:
+        if job in self._draws:
+            draw, twin = self._draws[job]
+            self._keep(Finished(draw, run, self._twins[twin]))
         else:
-            keep(Finished(role[0], run, role[1]))
-
-    run_jobs(model, jobs, on_run)
-    return [(item, twins[place]) for place, item in enumerate(group)]
+            self._twins[job] = run
+            self._keep(Finished(None, run, run))

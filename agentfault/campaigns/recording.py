@@ -13,7 +13,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from agentfault.campaigns.encoding import fingerprint
-from agentfault.campaigns.local import MAX_WAVE_RUNS, Finished, Work, run_locally
+from agentfault.campaigns.local import MAX_GROUP_RUNS, Finished, Work, run_locally
 from agentfault.campaigns.plan import Plan, digest
 from agentfault.campaigns.store import intact, read_records
 from agentfault.campaigns.writing import StoreWriter
@@ -55,13 +55,13 @@ class Progress:
 
     def pending(self, most: int) -> Iterator[Work]:
         """What is left, in pieces of at most `most` runs and their twin."""
-        for task in self.plan.cases:
+        for task, case in self.plan.cases.items():
             draws = (draw for draw in self.plan.draws(task) if draw.run_id not in self.run_ids)
             piece = tuple(islice(draws, most))
             if piece or task not in self.twins:
-                yield Work(task, piece)
+                yield Work(task, piece, case.reply_prefix)
             while piece := tuple(islice(draws, most)):
-                yield Work(task, piece)
+                yield Work(task, piece, case.reply_prefix)
 
     def left(self) -> int:
         unpaired = sum(task not in self.twins for task in self.plan.cases)
@@ -84,7 +84,7 @@ class Recorder:
         self.check_model(model.numerics())
         self._bar.unpause()  # Loading the model says nothing of the time left.
         plan = self.progress.plan
-        run_locally(model, plan.cases, plan.settings, self.progress.pending(MAX_WAVE_RUNS), self.keep)
+        run_locally(model, plan.cases, plan.settings, self.progress.pending(MAX_GROUP_RUNS), self.keep)
 
     def check_model(self, numerics: dict[str, str]) -> None:
         """Refuse another model. The first that is seen becomes the study's."""

@@ -13,10 +13,10 @@ from agentfault.campaigns.study_tasks import study_cases
 from agentfault.engine.loading import load_model
 
 
-def prepare(study: Study) -> tuple[Outline, Progress]:
-    """Plan the study, and match it to its folder. This writes nothing."""
+def prepare(study: Study, limit: int | None = None) -> tuple[Outline, Progress]:
+    """Plan the study, or `limit` of its tasks, and match it to its folder. This writes nothing."""
     settings, designs = Settings(**study.settings.given()), Designs(study.designs())
-    cases = study_cases(study.tasks)
+    cases = study_cases(study.tasks, limit)
     check_size(len(cases), study.clean_runs + sum(designs.counts().values()))
     model = outline(study.model.source())
     plan = Plan(

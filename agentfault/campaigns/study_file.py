@@ -71,6 +71,7 @@ class TaskTable(_Table):
     name: Text
     n: Annotated[int, Field(ge=1)] | None = None
     seed: int = 0
+    reply_prefix: str | None = None
 
 
 class SettingsTable(_Table):

@@ -2,6 +2,7 @@
 
 import runpy
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from inspect_ai import Task
@@ -13,8 +14,9 @@ from agentfault.tasks.base import Case
 from agentfault.tasks.registry import list_tasks, resolve_tasks
 
 
-def study_cases(tables: Sequence[TaskTable]) -> list[Case]:
-    chosen: list[str | Case] = []
+def study_cases(tables: Sequence[TaskTable], limit: int | None = None) -> list[Case]:
+    """With a `limit`, a random sample of the study's tasks, which keeps the tasks of any lower limit."""
+    chosen: list[Case] = []
     for table in tables:
         members: dict[str, str | Case]
         if ".py:" in table.name:
@@ -25,8 +27,11 @@ def study_cases(tables: Sequence[TaskTable]) -> list[Case]:
             raise ValueError(f"n is {table.n}, and {table.name!r} has only {len(members)} tasks.")
         # Each name has its own lot, so a larger n keeps the tasks of a smaller one.
         drawn = set(sorted(members, key=lambda name: digest(table.seed, name))[: table.n])
-        chosen += [member for name, member in members.items() if name in drawn]
-    return resolve_tasks(chosen)
+        cases = resolve_tasks([member for name, member in members.items() if name in drawn])
+        chosen += [replace(case, reply_prefix=table.reply_prefix) for case in cases]
+    chosen = resolve_tasks(chosen)
+    kept = set(sorted((case.name for case in chosen), key=lambda name: digest("limit", name))[:limit])
+    return [case for case in chosen if case.name in kept]
 
 
 def _own_task(spec: str) -> object:

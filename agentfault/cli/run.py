@@ -5,6 +5,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from agentfault.errors import whole_number
+
 if TYPE_CHECKING:
     from agentfault.campaigns.estimate import Estimate
     from agentfault.campaigns.recording import Progress
@@ -16,6 +18,9 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("study", type=Path, help="the study file")
     parser.add_argument("--dry-run", action="store_true", help="check the file and estimate the cost, running nothing")
     parser.add_argument("--address", metavar="HOST:PORT", help="a running Ray cluster, in place of the file's address")
+    parser.add_argument(
+        "--limit", type=int, metavar="N", help="run only N tasks, drawn at random; a higher N adds more"
+    )
     parser.set_defaults(func=run)
 
 
@@ -25,11 +30,12 @@ def run(arguments: argparse.Namespace) -> None:
     # A mistake in the file shows before the slow imports.
     study = read_study(arguments.study)
     study.address = arguments.address or study.address
+    limit = None if arguments.limit is None else whole_number("--limit", arguments.limit, low=1)
 
     from agentfault.campaigns.estimate import estimate
     from agentfault.campaigns.studies import prepare, run_study
 
-    model, progress = prepare(study)
+    model, progress = prepare(study, limit)
     print(_plan_text(progress), flush=True)
     if own := progress.plan.own_tasks():
         warnings.warn(
@@ -41,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(_estimate_text(estimate(progress, model, study.model.device)))
         return
     run_study(study, progress)
-    print(f"The study is complete. For its tables, run `agentfault report` on {progress.folder}")
+    done = "The study is complete" if limit is None else f"The study has all runs of {len(progress.plan.cases):,} tasks"
+    print(f"{done}. For its tables, run `agentfault report` on {progress.folder}")
 
 
 def _plan_text(progress: "Progress") -> str:

@@ -66,9 +66,13 @@ def _canonical(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Case:
-    """One named task: a sample of a suite. A run works on its own deep copy of the sample."""
+    """One named task: a sample of a suite. A run works on its own deep copy of the sample.
+
+    A study file can give it a `reply_prefix` of its own, in place of the study's.
+    """
 
     name: str
     suite: Suite
     sample: Sample
     info: TaskInfo
+    reply_prefix: str | None = None

@@ -187,13 +187,18 @@ def test_waves_are_bounded_and_put_twins_first_and_replays_together(monkeypatch)
     monkeypatch.setattr(
         local, "run_jobs", lambda model, jobs, on_run: (waves.append(jobs), run_jobs(model, jobs, on_run))
     )
-    monkeypatch.setattr(local, "MAX_WAVE_RUNS", 12)
+    monkeypatch.setattr(local, "MAX_GROUP_RUNS", 8)
+    monkeypatch.setattr(local, "CHUNK", 20)
     a, b = af.sample_faults(model, 2)
     assert len(campaign(model, None, 7, faults=[a, b, 1]).runs) == 28
-    assert [len(wave) for wave in waves] == [3, 9 + 3, 9 + 1, 3]
-    assert [job.faults for job in waves[1][:6]] == [(a,)] * 3 + [(b,)] * 3
-    for earlier, wave in zip(waves, waves[1:], strict=False):  # noqa: RUF007
-        assert {job.case.name for job in wave if job.faults} == {job.case.name for job in earlier if not job.faults}
+    assert [len(wave) for wave in waves] == [2, (6 + 2) + (6 + 2), (6 + 1) + 3]
+    assert [job.faults for job in waves[1][:4]] == [(a,)] * 2 + [(b,)] * 2
+    twins = []
+    for job in (job for wave in waves for job in wave):
+        if job.faults:
+            assert job.after.case.name == job.case.name and job.case.name in twins[-2:]
+        else:
+            twins.append(job.case.name)
 
 
 def test_the_store_has_provenance_but_nothing_of_this_machine(model_folder, tmp_path, monkeypatch):
