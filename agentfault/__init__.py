@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from agentfault.engine.loading import load_model as load_model
     from agentfault.engine.model import Model as Model
     from agentfault.faults.bitflip import BitFlip as BitFlip
-    from agentfault.faults.injection import inject as inject
     from agentfault.faults.sampling import sample_faults as sample_faults
+    from agentfault.faults.scope import inject as inject
     from agentfault.records import Run as Run
     from agentfault.tasks.custom import make_task as make_task
     from agentfault.tasks.registry import list_tasks as list_tasks
@@ -46,7 +46,7 @@ _HOMES = {
     "Run": "records",
     "Stratum": "campaigns.designs",
     "Trace": "analysis.tracing",
-    "inject": "faults.injection",
+    "inject": "faults.scope",
     "list_tasks": "tasks.registry",
     "load_model": "engine.loading",
     "load_results": "campaigns.results",

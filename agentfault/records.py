@@ -6,13 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from agentfault.bits import WeightChange
-from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.base import Fault
 from agentfault.views.runs import run_html, run_text
 
 Failure = Literal["syntax", "unknown_tool", "schema", "tool_error"]
 """Why a call did not work. The first three make it malformed, and the last makes it failed."""
 
-StopReason = Literal["stop", "max_tokens", "context"]
+StopReason = Literal["stop", "max_tokens", "context", "guard", "length", "content_filter"]
+"""Why a reply ended. The last two are what an API reports of a reply that it cut or withheld."""
+
+LIMITS = ("max_tokens", "context", "guard")
+"""The stop reasons that are limits of ours."""
+
+INEXACT = "no: a hosted model does not repeat itself"
+"""The value of `numerics["exact"]`, which only a hosted model's runs have."""
 
 Candidates = tuple[tuple[str, float], ...]
 """The five likeliest tokens at one position, as (text, probability)."""
@@ -40,12 +47,14 @@ class ToolResult:
     """What the model was told in answer to a call.
 
     `action` is set if the call worked and does something to the world: its name and arguments in a fixed
-    spelling, without free text, so that two calls that do the same thing have the same action.
+    spelling, without free text, so that two calls that do the same thing have the same action. `executions` is how
+    often the tool really did it, which only a fault or a guard makes other than 1.
     """
 
     text: str
     failure: Failure | None = None
     action: str | None = None
+    executions: int = 1
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,41 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Firing:
+    """Proof that a fault, given as its repr, altered something: the `place`, in the run's `turn`, before and after."""
+
+    trace_id: str
+    fault: str
+    agent: str
+    turn: int
+    place: str
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A message between members of a team, sent before the run's `turn`. `fate` says what became of it."""
+
+    sender: str
+    receiver: str
+    turn: int
+    text: str
+    fate: str = "delivered"
+
+
+@dataclass(frozen=True)
+class Intervention:
+    """What a guard, a client's retry or a team's own rule did in the run's `turn`."""
+
+    by: str
+    agent: str
+    turn: int
+    action: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
 class Turn:
     """One reply of the model, and the results of its calls.
 
@@ -71,6 +115,9 @@ class Turn:
     `pieces` has the text of each token. `top` has the likeliest tokens by position in the reply.
     `nonfinite_at` is the first position whose logits held NaN or infinity. `guesses` counts the positions at which
     no token was as likely as `GUESS`.
+
+    `text`, `calls` and `stop_reason` are as delivered, and `token_ids` as the model wrote them. `extra_input` and
+    `extra_output` are further tokens that the turn cost: discarded attempts, and a hosted model's reply.
     """
 
     agent: str
@@ -86,6 +133,8 @@ class Turn:
     pieces: tuple[str, ...] = field(default=(), repr=False)
     top: Mapping[int, Candidates] = field(default_factory=dict, repr=False, compare=False)
     prompt: tuple[int, ...] | Callable[[], tuple[int, ...]] = field(default=(), repr=False, compare=False)
+    extra_input: int = 0
+    extra_output: int = 0
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:
@@ -93,7 +142,7 @@ class Turn:
         if not callable(self.prompt):
             return self.prompt
         rebuilt = self.prompt()
-        if hash_tokens(rebuilt) != self.prompt_hash:
+        if self.token_ids and hash_tokens(rebuilt) != self.prompt_hash:
             raise ValueError(
                 "This turn's prompt cannot be rebuilt: the task or the tokenizer has changed since the run."
             )
@@ -122,7 +171,8 @@ class Run:
 
     `opening` has the messages before the first reply, and `changes` what each fault did to its weight.
     `actions` lists what the run did to the world (see `ToolResult.action`), or what a reply without tools asks for.
-    `limit` names the limit that stopped the run, and `error` the exception, from a tool, that ended it.
+    `limit` names the limit that stopped the run, and `error` the exception, from a tool or an injected API fault,
+    that ended it. `fired` has the faults that altered a value or a message, and `firings` the proof.
     """
 
     task: str
@@ -131,22 +181,25 @@ class Run:
     scores: dict[str, float]
     settings: dict[str, Any]
     numerics: dict[str, str]
-    faults: tuple[BitFlip, ...] = ()
-    fired: tuple[BitFlip, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    fired: tuple[Fault, ...] = ()
     changes: tuple[WeightChange, ...] = ()
     opening: tuple[Message, ...] = ()
     effects: tuple[Effect, ...] = ()
     actions: tuple[str, ...] = ()
     limit: str | None = None
     error: str | None = None
+    firings: tuple[Firing, ...] = ()
+    handovers: tuple[Handover, ...] = ()
+    interventions: tuple[Intervention, ...] = ()
 
     @property
     def input_tokens(self) -> int:
-        return sum(turn.input_tokens for turn in self.turns)
+        return sum(turn.input_tokens + turn.extra_input for turn in self.turns)
 
     @property
     def output_tokens(self) -> int:
-        return sum(len(turn.token_ids) for turn in self.turns)
+        return sum(len(turn.token_ids) + turn.extra_output for turn in self.turns)
 
     def __repr__(self) -> str:
         return run_text(self)

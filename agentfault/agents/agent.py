@@ -1,36 +1,45 @@
-"""The model's side of one run: it turns each conversation into an engine request, and keeps the turns."""
+"""The model's side of one run: it passes each conversation through the run's layers, and keeps the turns."""
 
-import asyncio
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NoReturn, Protocol
 
 from inspect_ai.model import ChatMessage, ModelOutput
 from inspect_ai.tool import ToolInfo
 from inspect_ai.util import LimitExceededError
 
-from agentfault.agents.messages import assistant_message, chat_message, model_output, tool_schema
+from agentfault.agents.layers import Ask, Asking, InjectedError, Layer, Log, ToolUse
+from agentfault.agents.messages import assistant_message, call_id, chat_message, model_output, tool_schema
 from agentfault.agents.settings import Settings
-from agentfault.engine.requests import ContextError, Reply, Request
-from agentfault.faults.bitflip import BitFlip
-from agentfault.records import GUESS, Message, Turn, hash_tokens
-
-if TYPE_CHECKING:
-    from agentfault.engine.chat import ChatFormat
+from agentfault.agents.stack import layers_for
+from agentfault.agents.writer import OnTokens
+from agentfault.engine.requests import ContextError
+from agentfault.faults.base import Fault
+from agentfault.records import Message, Turn
 
 MAX_CALLS = 32
 """The most calls of one reply that are run. A reply with more is the run's last."""
 
+SOLO = "agent"
+speaking: ContextVar[str] = ContextVar("agentfault_speaking", default=SOLO)
+"""The member of a team whose replies are being written."""
 
-@dataclass(frozen=True)
-class Backend:
-    """What an agent needs of a model."""
 
-    name: str
-    chat: "ChatFormat"
-    submit: Callable[[Request], Future[Reply]]
+class Source(Protocol):
+    """A local or a hosted model."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def module(self) -> Any: ...
+
+    def writer(self, settings: Settings, log: Log, priority: int, on_tokens: OnTokens | None) -> Asking: ...
+
+    def count_tokens(self, text: str) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -44,91 +53,111 @@ class Exchange:
 
 @dataclass(eq=False)
 class Agent:
-    """Writes the replies of one run on `task`, each under exactly `faults`.
+    """Writes the replies of one run on `task`, for every member of its team, under exactly `faults`.
 
-    `on_tokens` is told the turn and the number of new tokens, from the engine's thread. `limit` names the limit that
-    ended the run. `failure` keeps an exception of ours, so that no tool or solver can pass it off as an outcome.
+    `limit` names the limit that ended the run. `failure` keeps an exception of ours, so that no tool or solver can
+    pass it off as an outcome. `executions` has, by call id, what a tool really returned each time that it ran, for
+    the calls that passed through layers.
     """
 
-    backend: Backend
+    backend: Source
     task: str
     settings: Settings
-    faults: tuple[BitFlip, ...] = ()
+    faults: tuple[Fault, ...] = ()
     priority: int = 0
-    on_tokens: Callable[[int, int], None] | None = None
-    name: str = "agent"
+    on_tokens: OnTokens | None = None
     exchanges: dict[int, Exchange] = field(default_factory=dict, init=False)
+    executions: dict[str, list[Any]] = field(default_factory=dict, init=False)
     opening: tuple[Message, ...] = field(default=(), init=False)
     limit: str | None = field(default=None, init=False)
     failure: Exception | None = field(default=None, init=False)
-    _started: int = field(default=0, init=False)
+    _started: Counter[str] = field(default_factory=Counter, init=False)
+
+    @cached_property
+    def log(self) -> Log:
+        return Log((self.settings.run_seed, self.task), self.faults)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """From the agent to the model. A team adds its own at the end."""
+        return layers_for(self.faults, self.settings, self.log, self.backend.module)
+
+    @cached_property
+    def _write(self) -> Asking:
+        return self.backend.writer(self.settings, self.log, self.priority, self.on_tokens)
 
     async def reply(
         self, messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], max_tokens: int | None = None
     ) -> ModelOutput:
         """The next reply. A task's own `max_tokens` holds where it is lower than the settings'."""
-        number = self._started
-        if self.limit or number >= self.settings.max_turns:
-            self._stop(self.limit or "max_turns")
-        self._started += 1
+        member, number = speaking.get(), self._started.total()
+        turn = self._started[member]
+        if self.limit or turn >= self.settings.max_turns:
+            self.stop(self.limit or "max_turns")
+        self._started[member] += 1
+        hardware = tuple(fault for fault in self.faults if fault.level == "hardware" and fault.agent in (None, member))
         try:
-            return await self._write(number, messages, tools, min(max_tokens or 2**63, self.settings.max_tokens))
+            history, schemas = tuple(map(chat_message, messages)), tuple(map(tool_schema, tools))
+            most = min(max_tokens or 2**63, self.settings.max_tokens)
+            return await self._answer(Ask(member, number, turn, history, schemas, most, hardware))
+        except (InjectedError, LimitExceededError):
+            raise
         except Exception as error:
             if isinstance(error, ContextError) and number > 0:
-                self._stop("context")
+                self.stop("context")
             self.failure = error
             error.add_note(f"In turn {number} of {self.task}.")
             raise
 
-    def _stop(self, limit: str) -> NoReturn:
+    def forget(self) -> None:
+        """Let go of all that the run's record has taken over."""
+        self.exchanges.clear()
+        self.executions.clear()
+        self.opening = ()
+        for name in ("log", "layers", "_write"):
+            vars(self).pop(name, None)
+
+    def stop(self, limit: str) -> NoReturn:
         self.limit = limit
-        turns = self._started
+        turns = self._started.total()
         raise LimitExceededError("custom", value=turns, limit=turns, message=f"The run reached its limit: {limit}.")
 
-    async def _write(
-        self, number: int, messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], max_tokens: int
-    ) -> ModelOutput:
-        chat, settings = self.backend.chat, self.settings
-        history, schemas = [chat_message(message) for message in messages], [tool_schema(tool) for tool in tools]
-        if number == 0:
-            self.opening = tuple(Message(message["role"], message["content"]) for message in history)
-        request = Request(
-            prompt=chat.render(history, schemas, reply_prefix=settings.reply_prefix),
-            faults=self.faults,
-            max_tokens=max_tokens,
-            temperature=settings.temperature,
-            noise=(settings.run_seed, self.task, self.name, number),
-            engine=settings.engine,
-            priority=self.priority,
-            on_tokens=partial(_count, self.on_tokens, number) if self.on_tokens else None,
+    async def use_tool(self, id: str, execute: Callable[[], Awaitable[Any]]) -> Any:
+        """The result of the call with this id, which `execute` really makes."""
+        uses = (
+            ToolUse(exchange.turn.agent, number, index, call)
+            for number, exchange in self.exchanges.items()
+            for index, call in enumerate(exchange.turn.calls)
+            if call_id(number, index) == id
         )
-        reply = await asyncio.wrap_future(self.backend.submit(request))
-        text = settings.reply_prefix + chat.decode(reply.token_ids)
-        parsed = chat.parse(text, schemas, reply_prefix=settings.reply_prefix)
-        turn = Turn(
-            agent=self.name,
-            token_ids=reply.token_ids,
-            text=text,
-            calls=parsed.calls,
-            stop_reason=reply.stop_reason,
-            nonfinite_at=reply.nonfinite_at,
-            input_tokens=len(request.prompt),
-            prompt_hash=hash_tokens(request.prompt),
-            prompt=request.prompt,
-            **self._spell(reply),
+        if (use := next(uses, None)) is None:  # Another model's call.
+            return await execute()
+        returned = self.executions.setdefault(id, [])
+
+        async def onward(use: ToolUse) -> Any:
+            returned.append(result := await execute())
+            return result
+
+        for layer in self.layers:
+            onward = partial(layer.use, onward=onward)
+        return await onward(use)
+
+    async def _answer(self, ask: Ask) -> ModelOutput:
+        if ask.number == 0:
+            self.opening = tuple(Message(message["role"], message["content"]) for message in ask.messages)
+        onward = self._write
+        for layer in reversed(self.layers):
+            onward = partial(layer.reply, onward=onward)
+        answer = await onward(ask)
+        turn, spent = answer.turn, self.log.spent.get(ask.number, [])
+        turn = replace(
+            turn,
+            extra_input=sum(read for read, _ in spent) - turn.input_tokens,
+            extra_output=sum(written for _, written in spent) - len(turn.token_ids),
         )
-        self.exchanges[number] = Exchange(turn, parsed.content, frozenset(tool.name for tool in tools))
-        if len(parsed.calls) > MAX_CALLS:
+        offered = frozenset(tool["function"]["name"] for tool in ask.tools)
+        self.exchanges[ask.number] = Exchange(turn, answer.content, offered)
+        if len(turn.calls) > MAX_CALLS:
             self.limit = "max_calls"
-        message = assistant_message(number, text, parsed.content, parsed.calls[:MAX_CALLS], parsed.reasoning)
+        message = assistant_message(ask.number, turn.text, answer.content, turn.calls[:MAX_CALLS], answer.reasoning)
         return model_output(self.backend.name, turn, message)
-
-    def _spell(self, reply: Reply) -> dict[str, Any]:
-        piece = cache(self.backend.chat.piece)
-        top = {at: tuple((piece(token), chance) for token, chance in best) for at, best in enumerate(reply.top)}
-        guesses = sum(best[0][1] < GUESS for best in reply.top if best)
-        return {"pieces": tuple(map(piece, reply.token_ids)), "top": top, "guesses": guesses}
-
-
-def _count(on_tokens: Callable[[int, int], None], turn: int, token_ids: list[int]) -> None:
-    on_tokens(turn, len(token_ids))

@@ -3,20 +3,22 @@
 import asyncio
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import Any
 
 from inspect_ai._util.exception import TerminateSampleError
 from inspect_ai.event import ToolEvent
 from inspect_ai.log import EvalSample, transcript
-from inspect_ai.solver import Generate, TaskState, chain
+from inspect_ai.solver import Generate, Solver, TaskState, chain
 from inspect_ai.solver._task_state import sample_state, set_sample_state
 from inspect_ai.util import LimitExceededError
 
 from agentfault.agents.agent import Agent, Exchange
 from agentfault.agents.effects import diff
+from agentfault.agents.layers import InjectedError
 from agentfault.agents.messages import call_id, result_text
 from agentfault.agents.provider import solving
 from agentfault.bits import WeightChange
-from agentfault.records import Call, Effect, Run, ToolResult, Turn
+from agentfault.records import LIMITS, Call, Effect, Run, ToolResult, Turn
 from agentfault.tasks.base import Case
 
 
@@ -33,7 +35,6 @@ class Episode:
     _actions: list[str] = field(default_factory=list, init=False)
     _effects: tuple[Effect, ...] = field(default=(), init=False)
     _crash: str | None = field(default=None, init=False)
-    _state: TaskState = field(init=False)
 
     async def solve(self, state: TaskState, generate: Generate) -> TaskState:
         """The task's own set-up and solver, between two snapshots. A tool's exception ends them, to be scored."""
@@ -54,19 +55,27 @@ class Episode:
         before = suite.snapshot(state)
         try:
             if not state.completed:
-                state = await suite.task.solver(state, generate)
+                state = await self._solver()(state, generate)
                 set_sample_state(state)
         except (LimitExceededError, TerminateSampleError):
             raise
         except Exception as error:
-            if self.agent.failure or not any(event.failed for event in _tool_events()):
+            if self.agent.failure or not (isinstance(error, InjectedError) or any(e.failed for e in _tool_events())):
                 raise
             self._crash = f"{type(error).__name__}: {error}"
         finally:
-            self._state = state = sample_state() or state
+            state = sample_state() or state
             self._collect_turns(state)
             self._effects = tuple(diff(before, suite.snapshot(state)))
         return state
+
+    def _solver(self) -> Solver:
+        agent, solver = self.agent, self.case.suite.task.solver
+        if agent.settings.team is None and not any(fault.level == "team" or fault.agent for fault in agent.faults):
+            return solver
+        from agentfault.agents.teams import team_solver
+
+        return team_solver(agent, solver)
 
     def record(self, sample: EvalSample, numerics: dict[str, str], changes: tuple[WeightChange, ...]) -> Run:
         """The run, once Inspect has scored it as `sample`."""
@@ -79,20 +88,23 @@ class Episode:
             settings=agent.settings.record(),
             numerics=numerics,
             faults=agent.faults,
-            fired=agent.faults if self._turns else (),
+            fired=tuple(fault for fault in agent.faults if fault in agent.log.fired),
             changes=changes,
             opening=agent.opening,
             effects=self._effects,
             actions=tuple(self._actions),
             limit=self._limit(sample),
             error=self._crash,
+            firings=tuple(agent.log.firings),
+            handovers=tuple(agent.log.handovers),
+            interventions=tuple(agent.log.interventions),
         )
 
     def forget(self) -> None:
         """Let go of the turns, since the eval keeps its episodes until it ends."""
         self._turns.clear()
-        self.agent.exchanges.clear()
-        self.agent.opening = self._effects = ()
+        self.agent.forget()
+        self._effects = ()
 
     def _limit(self, sample: EvalSample) -> str | None:
         if self.agent.limit:
@@ -100,31 +112,46 @@ class Episode:
         if sample.limit:
             return f"{sample.limit.type}_limit"
         last = self._turns[-1].stop_reason if self._turns else "stop"
-        return None if last == "stop" else last
+        return last if last in LIMITS else None
 
     def _collect_turns(self, state: TaskState) -> None:
         # Events, unlike messages, keep the results that came before a crash or a limit in the same turn.
         events = {event.id: event for event in _tool_events()}
         for number, exchange in sorted(self.agent.exchanges.items()):
             calls = enumerate(exchange.turn.calls)
-            results = [self._result(call, events.get(call_id(number, at)), exchange, state) for at, call in calls]
-            self._actions += [result.action for result in results if result and result.action]
+            results = []
+            for at, call in calls:
+                result = self._result(call, events.get(call_id(number, at)), exchange)
+                done = self._executions(call, self.agent.executions.get(call_id(number, at)), result)
+                action = self.case.suite.action(call, state) if done else None
+                self._actions += [action] * done if action else []
+                executions = done if action or (result and not result.failure) else 1
+                results.append(result and replace(result, action=action, executions=executions))
             self._actions += self.case.suite.reply_actions(exchange.content)
             self._turns.append(replace(exchange.turn, results=tuple(filter(None, takewhile(bool, results)))))
 
-    def _result(self, call: Call, event: ToolEvent | None, exchange: Exchange, state: TaskState) -> ToolResult | None:
+    def _executions(self, call: Call, returned: list[Any] | None, result: ToolResult | None) -> int:
+        """How often a call did its work. Where it passed through layers, the agent may have been told otherwise."""
+        if returned is None:
+            return int(result is not None and result.failure is None)
+        return sum(not self.case.suite.failed(call, _text_of(value)) for value in returned)
+
+    def _result(self, call: Call, event: ToolEvent | None, exchange: Exchange) -> ToolResult | None:
         """What came of a call, or None if it never returned."""
         if event is None or event.pending or event.failed:
             return None
-        parts = event.result if isinstance(event.result, list) else [event.result]
-        text = result_text("\n".join(str(getattr(part, "text", part)) for part in parts), event.error)
+        text = result_text(_text_of(event.result), event.error)
         if call.parse_error:
             return ToolResult(text, "syntax")
         if event.error and event.error.type == "parsing":
             return ToolResult(text, "schema" if call.name in exchange.tools else "unknown_tool")
         if event.error or self.case.suite.failed(call, text):
             return ToolResult(text, "tool_error")
-        return ToolResult(text, action=self.case.suite.action(call, self._state))
+        return ToolResult(text)
+
+
+def _text_of(result: Any) -> str:
+    return "\n".join(str(getattr(part, "text", part)) for part in (result if isinstance(result, list) else [result]))
 
 
 def _tool_events() -> list[ToolEvent]:

@@ -15,6 +15,7 @@ from inspect_ai.solver import Generate, Solver, TaskState, solver
 from agentfault.agents.episode import Episode
 from agentfault.agents.host import contained
 from agentfault.agents.provider import Provider
+from agentfault.agents.tool_calls import layered_tools
 from agentfault.tasks.base import Case, Suite
 
 OnScored = Callable[[Episode, EvalSample], None]
@@ -56,7 +57,7 @@ async def evaluate(
     first = episodes[0]
     grader = first.agent.settings.grader
     folder = nullcontext(log_dir) if log_dir else TemporaryDirectory(prefix="agentfault-")
-    with contained(logging=log_dir is not None), folder as logs:
+    with contained(logging=log_dir is not None), layered_tools(), folder as logs:
         model = InspectModel(Provider(first.agent.backend), GenerateConfig())
         await eval_async(
             [_task(suite, its_own, model, scored) for suite, its_own in suites.items()],

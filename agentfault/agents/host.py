@@ -8,6 +8,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cache
 from importlib import import_module
@@ -25,10 +26,11 @@ _THREAD_NAME = "agentfault-runner"
 _starting = threading.Lock()
 
 
-def run(work: Callable[[Post], Coroutine[Any, Any, None]]) -> None:
+def run(work: Callable[[Post], Coroutine[Any, Any, None]], stop: threading.Event | None = None) -> None:
     """Run `work` on the runner thread, after any that came before, and meanwhile call what it posts.
 
-    An exception in this thread, such as an interrupt, cancels the work and waits for it to clean up.
+    An exception in this thread, such as an interrupt, cancels the work and waits for it to clean up. So does
+    `stop`, which then raises `CancelledError`.
     """
     if threading.current_thread().name == _THREAD_NAME:
         raise RuntimeError("A run cannot start inside a tool, solver or scorer of another run.")
@@ -45,7 +47,7 @@ def run(work: Callable[[Post], Coroutine[Any, Any, None]]) -> None:
     future = asyncio.run_coroutine_threadsafe(in_turn(), loop)
     try:
         future.add_done_callback(lambda _: inbox.put(None))
-        while posted := _next(inbox):
+        while posted := _next(inbox, stop):
             posted()
         future.result()
     finally:
@@ -54,8 +56,10 @@ def run(work: Callable[[Post], Coroutine[Any, Any, None]]) -> None:
             pass
 
 
-def _next(inbox: SimpleQueue[Callable[[], None] | None]) -> Callable[[], None] | None:
+def _next(inbox: SimpleQueue[Callable[[], None] | None], stop: threading.Event | None) -> Callable[[], None] | None:
     while True:
+        if stop and stop.is_set():
+            raise CancelledError("The run was stopped.")
         with suppress(Empty):  # A wait without a timeout cannot be interrupted on Windows.
             return inbox.get(timeout=0.1)
 

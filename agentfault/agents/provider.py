@@ -9,7 +9,7 @@ from inspect_ai.model import ChatMessage, GenerateConfig, ModelAPI, ModelInfo, M
 from inspect_ai.model._model import active_model
 from inspect_ai.tool import ToolChoice, ToolInfo
 
-from agentfault.agents.agent import Agent, Backend
+from agentfault.agents.agent import Agent, Source
 from agentfault.agents.settings import MAX_TOKENS, Settings
 
 CONCURRENCY = 24
@@ -23,7 +23,7 @@ _IGNORED = ("top_p", "top_k", "stop_seqs", "frequency_penalty", "presence_penalt
 class Provider(ModelAPI):
     """Serves the agent under test with its faults, and every other caller with clean weights."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Source) -> None:
         super().__init__(backend.name)
         set_registry_info(self, RegistryInfo(type="modelapi", name="agentfault"))
         # Inspect looks up an unknown model by building its provider again, which would load a second copy.
@@ -54,7 +54,7 @@ class Provider(ModelAPI):
         return event is not None and event.role is not None and model is not None and model.api is self
 
     async def count_text_tokens(self, text: str) -> int:
-        return len(self.backend.chat.render([{"role": "user", "content": text}], []))
+        return self.backend.count_tokens(text)
 
     def max_connections(self) -> int:
         return CONCURRENCY

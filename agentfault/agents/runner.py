@@ -4,18 +4,22 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, groupby, islice
+from threading import Event
 from typing import TYPE_CHECKING
 
 from inspect_ai.log import EvalSample
 
 from agentfault.agents import host
-from agentfault.agents.agent import Agent, Backend
+from agentfault.agents.agent import Agent, Source
 from agentfault.agents.episode import Episode
 from agentfault.agents.evaluation import evaluate, runs_alone
+from agentfault.agents.hosted import HostedModel
 from agentfault.agents.provider import CONCURRENCY
 from agentfault.agents.settings import Settings
+from agentfault.agents.writer import Backend, OnTokens
 from agentfault.errors import whole_number
-from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.base import Fault
+from agentfault.faults.hosted import refuse_hardware
 from agentfault.faults.injection import describe
 from agentfault.faults.sites import resolve
 from agentfault.records import Run
@@ -35,32 +39,34 @@ class Job:
     """One run to make: `case` under exactly `faults`, whatever is injected. It waits for the earlier job `after`."""
 
     case: Case
-    faults: tuple[BitFlip, ...]
+    faults: tuple[Fault, ...]
     settings: Settings
     after: "Job | None" = None
 
 
 def run_jobs(
-    model: "Model",
+    model: "Model | HostedModel",
     jobs: Iterable[Job],
     on_run: Callable[[Job, Run], None],
     *,
     concurrency: int = CONCURRENCY,
     log_dir: str | None = None,
-    on_tokens: Callable[[int, int], None] | None = None,
+    on_tokens: OnTokens | None = None,
+    stop: Event | None = None,
 ) -> None:
     """Start `jobs` in order, `concurrency` at a time, and call `on_run` as each one finishes.
 
-    `on_tokens` is told the turn and the number of new tokens as they are written. Both are called in this thread.
-    An exception in either, an interrupt, or an error in any run cancels the rest and is raised.
+    `on_tokens` is told the turn and the new tokens as they are written. Both are called in this thread.
+    An exception in either, an interrupt, or an error in any run cancels the rest and is raised. Setting `stop` cancels
+    them from another thread.
     """
     concurrency = whole_number("concurrency", concurrency, 1)
     numerics = model.numerics()
-    backend = Backend(model.name, model.chat, model.engine.submit)
+    backend, module = backend_of(model), model.module
 
     def run_chunk(chunk: list[Job]) -> None:
-        faults = [resolve(model.module, job.faults) for job in chunk]
-        changes = [describe(model.module, resolved) for resolved in faults]
+        faults = [resolve(module, job.faults) if module else refuse_hardware(model.name, job.faults) for job in chunk]
+        changes = [describe(module, resolved) if module else () for resolved in faults]
 
         async def work(post: host.Post) -> None:
             tell = on_tokens and (lambda turn, tokens: post(partial(on_tokens, turn, tokens)))
@@ -77,10 +83,16 @@ def run_jobs(
 
             await evaluate(list(places), on_scored, concurrency=concurrency, log_dir=log_dir)
 
-        host.run(work)
+        host.run(work, stop)
 
     for chunk in _chunks(jobs):
         run_chunk(chunk)
+
+
+def backend_of(model: "Model | HostedModel") -> Source:
+    if isinstance(model, HostedModel):
+        return model
+    return Backend(model.name, model.chat, model.engine.submit, model.module)
 
 
 def _chunks(jobs: Iterable[Job]) -> Iterator[list[Job]]:

@@ -6,11 +6,12 @@ from typing import Any
 from inspect_ai.model import Model as InspectModel
 from tqdm.auto import tqdm
 
+from agentfault.agents.hosted import agent_model
 from agentfault.agents.runner import Job, run_jobs
-from agentfault.agents.settings import MAX_TOKENS, MAX_TURNS, Settings
+from agentfault.agents.settings import MAX_TOKENS, MAX_TURNS, RETRIES, Settings
 from agentfault.engine.model import Model
 from agentfault.errors import checks_keywords
-from agentfault.faults.injection import injected
+from agentfault.faults.scope import injected
 from agentfault.records import Run
 from agentfault.tasks.base import Case
 from agentfault.tasks.registry import resolve_tasks
@@ -20,7 +21,7 @@ _BAR = "{desc}: {n_fmt} tokens in {elapsed}"
 
 @checks_keywords
 def run_agent(
-    model: Model,
+    model: Model | InspectModel | str,
     task: Any,
     *,
     max_tokens: int = MAX_TOKENS,
@@ -30,6 +31,9 @@ def run_agent(
     engine: str = "fast",
     reply_prefix: str = "",
     grader: str | InspectModel | None = None,
+    retries: int = RETRIES,
+    team: Any = None,
+    guards: Any = (),
     log_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
 ) -> Run:
@@ -40,20 +44,22 @@ def run_agent(
             faulty = run_agent(model, "agentdojo/slack-u3-i1")
 
     Args:
-        model: From `load_model`.
+        model: From `load_model`. For API, tool and team faults, also any Inspect model or its name.
         task: A name from `list_tasks`, or an Inspect `Task` with one sample. Its tools really execute.
         max_tokens: The most tokens in one reply.
-        max_turns: The most replies in the run.
+        max_turns: The most replies in the run, or of each member of a team.
         temperature: 0 is greedy.
         run_seed: Fixes the sampling noise, which a clean and a faulted run then share.
         engine: "fast", or "plain", the reference that gives the same tokens.
         reply_prefix: Text that every reply starts with.
         grader: An Inspect model or its name, for the model role "grader". It never gets the faults.
+        retries: How often the agent's client asks again after an injected fault on the wire.
+        team: "pipeline", "manager", "loop" or your own `Team`, to do the task in place of one agent.
+        guards: Names of guards, such as "storm_cutoff", or your own.
         log_dir: A folder for Inspect's log of the run. Without one, nothing is written.
         progress: Whether to count tokens as they come. By default, only in a notebook or a terminal.
     """
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be what load_model() returns, not a {type(model).__name__}.")
+    subject = agent_model(model)
     settings = Settings(
         max_tokens=max_tokens,
         max_turns=max_turns,
@@ -62,8 +68,11 @@ def run_agent(
         engine=engine,
         reply_prefix=reply_prefix,
         grader=grader,
+        retries=retries,
+        team=team,
+        guards=guards,
     )
-    job = Job(_only_case(task), injected(model.module), settings)
+    job = Job(_only_case(task), injected(model), settings)
     folder = None if log_dir is None else os.path.expanduser(log_dir)
     if folder is not None and os.path.isfile(folder):
         raise ValueError(f"log_dir must be a folder, and {folder!r} is a file.")
@@ -71,11 +80,11 @@ def run_agent(
     hidden = None if progress is None else not progress
     with tqdm(desc="Turn 1", bar_format=_BAR, leave=False, disable=hidden) as bar:
 
-        def count(turn: int, tokens: int) -> None:
+        def count(turn: int, tokens: list[int]) -> None:
             bar.set_description_str(f"Turn {turn + 1}", refresh=False)
-            bar.update(tokens)
+            bar.update(len(tokens))
 
-        run_jobs(model, [job], lambda _, run: runs.append(run), log_dir=folder, on_tokens=count)
+        run_jobs(subject, [job], lambda _, run: runs.append(run), log_dir=folder, on_tokens=count)
     return runs[0]
 
 

@@ -12,6 +12,9 @@ from agentfault.errors import unknown, whole_number
 
 MAX_TOKENS = 512
 MAX_TURNS = 10
+RETRIES = 2
+_UNSTATED = (("retries", RETRIES), ("team", None), ("guards", []))
+"""Defaults that a record leaves out, so that it names the same study in every format."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +28,12 @@ class Settings:
     engine: str = "fast"
     reply_prefix: str = ""
     grader: str | InspectModel | None = None
+    retries: int = RETRIES
+    team: Any = None
+    guards: Any = ()
 
     def __post_init__(self) -> None:
-        for name, low in (("max_tokens", 1), ("max_turns", 1), ("run_seed", 0)):
+        for name, low in (("max_tokens", 1), ("max_turns", 1), ("run_seed", 0), ("retries", 0)):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), low))
         if isinstance(self.temperature, bool) or not isinstance(self.temperature, Real):
             raise TypeError(f"temperature must be a number, not {self.temperature!r:.200}.")
@@ -42,8 +48,21 @@ class Settings:
             raise TypeError(f"grader must be an Inspect model or its name, not a {type(self.grader).__name__}.")
         if isinstance(self.grader, str) and "/" not in self.grader:
             raise ValueError(f"grader {self.grader!r:.200} has no provider. Write it as 'provider/model'.")
+        if self.team is not None:
+            from agentfault.agents.teams import resolve_team
+
+            object.__setattr__(self, "team", resolve_team(self.team))
+        if self.guards:
+            from agentfault.agents.guards import resolve_guards
+
+            object.__setattr__(self, "guards", resolve_guards(self.guards))
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON data. Of a grader only the name is kept, and so never a key."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return values | {"grader": None if self.grader is None else str(self.grader)}
+        values |= {
+            "grader": None if self.grader is None else str(self.grader),
+            "team": self.team and self.team.record(),
+            "guards": [guard.record() for guard in self.guards or ()],
+        }
+        return {name: value for name, value in values.items() if (name, value) not in _UNSTATED}

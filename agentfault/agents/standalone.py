@@ -10,13 +10,14 @@ from inspect_ai.model import GenerateConfig
 from inspect_ai.solver._task_state import sample_state
 from inspect_ai.util import sample_limits
 
-from agentfault.agents.agent import Agent, Backend
+from agentfault.agents.agent import Agent
 from agentfault.agents.provider import Provider
 from agentfault.agents.settings import Settings
+from agentfault.agents.writer import Backend
 from agentfault.engine.loading import load_model
 from agentfault.engine.model import Model
 from agentfault.errors import unknown
-from agentfault.faults.bitflip import parse_faults
+from agentfault.faults.kinds import parse_faults
 from agentfault.faults.sites import resolve
 
 _SETTINGS = ("max_turns", "engine", "reply_prefix")
@@ -43,6 +44,8 @@ class NamedProvider(Provider):
         self._options = {name: arguments.pop(name) for name in _SETTINGS if name in arguments}
         Settings(**self._options)
         faults = () if fault is None else parse_faults(_written(fault))
+        if any(fault.level != "hardware" or fault.agent for fault in faults):
+            raise ValueError("As a model argument, a fault must be in the hardware. For the others, use run_agent().")
         self.model = _shared_model(model_name, arguments)
         self.faults = resolve(self.model.module, faults)
         self._agents: WeakKeyDictionary[ActiveSample, Agent] = WeakKeyDictionary()

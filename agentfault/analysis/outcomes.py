@@ -116,7 +116,14 @@ class _Pair:
     def storm(self) -> str | None:
         if symptom := degeneracy(self.faulty):
             return symptom
-        reached = {None, "stop", self.clean.limit, *(turn.stop_reason for turn in self.clean.turns)}
+        reached = {
+            None,
+            "stop",
+            "length",
+            "content_filter",
+            self.clean.limit,
+            *(turn.stop_reason for turn in self.clean.turns),
+        }
         for limit in (self.faulty.limit, *(turn.stop_reason for turn in self.faulty.turns[-1:])):
             if limit not in reached:
                 return f"The run was stopped by the {limit} limit, which the twin did not reach."

@@ -75,7 +75,7 @@ class Trace:
             self.tokens,
             reply_at=reply_at,
             divergence_at=reply_at + split.token if split and split.turn < len(self.clean.turns) else None,
-            faulted={fault.layer for fault in self.faulty.faults if fault.layer is not None},
+            faulted={at for fault in self.faulty.faults if (at := getattr(fault, "layer", None)) is not None},
         )
 
     def __repr__(self) -> str:
@@ -160,8 +160,8 @@ def _check_twins(clean: Run, faulty: Run) -> None:
 
 
 def _identity(run: Run) -> dict[str, Any]:
-    """What twins share. Both engines write the same tokens."""
-    settings = {name: value for name, value in run.settings.items() if name != "engine"}
+    """What twins share. Both engines write the same tokens, and a guarded run has an unguarded twin."""
+    settings = {name: value for name, value in run.settings.items() if name not in ("engine", "guards")}
     return {"task": run.task, **settings, **{f"numerics[{name!r}]": value for name, value in run.numerics.items()}}
 
 

@@ -8,19 +8,33 @@ from typing import Any
 
 from agentfault.bits import WeightChange
 from agentfault.campaigns.jsonl import dumps, pack, unpack
-from agentfault.faults.bitflip import BitFlip
-from agentfault.records import Call, Candidates, Effect, Message, Run, TaskInfo, ToolResult, Turn
+from agentfault.faults.base import Fault
+from agentfault.faults.kinds import kind_named
+from agentfault.records import (
+    Call,
+    Candidates,
+    Effect,
+    Firing,
+    Handover,
+    Intervention,
+    Message,
+    Run,
+    TaskInfo,
+    ToolResult,
+    Turn,
+)
 
 Record = dict[str, Any]
 
 _PACKED = ("token_ids", "pieces", "top", "prompt")
 _ALWAYS = ("task", "scores")
+_LOGS = {"firings": Firing, "handovers": Handover, "interventions": Intervention}
 
 
 def encode(run: Run, twin: Run | None) -> Record:
     record = _run_fields(run)
     if twin is not None:
-        inherited = _run_fields(twin)
+        record, inherited = ({name: [] for name in _LOGS} | own for own in (record, _run_fields(twin)))
         record = {k: v for k, v in record.items() if k in _ALWAYS or dumps(v) != dumps(inherited[k])}
     if run.faults:
         record["faults"] = [_fault_fields(fault) for fault in run.faults]
@@ -51,18 +65,20 @@ def _fields(value: Any, leave: Sequence[str] = ()) -> Record:
     return {field.name: item for field, item in kept if field.default is MISSING or item != field.default}
 
 
-def _fault_fields(fault: BitFlip) -> Record:
-    return {"kind": "BitFlip", **_fields(fault), "index": list(fault.index), "bits": list(fault.bits)}
+def _fault_fields(fault: Fault) -> Record:
+    arguments = {name: list(v) if isinstance(v, tuple) else v for name, v in fault.arguments().items()}
+    return {"kind": type(fault).__name__, **arguments}
 
 
 def _run_fields(run: Run) -> Record:
-    """The fields that a faulted run may inherit."""
-    own = ("turns", "faults", "fired", "changes")
+    """The fields that a faulted run may inherit. Empty logs are left out, as in format 1, so a twin keeps its id."""
+    own = ("turns", "faults", "fired", "changes", *_LOGS)
     return {field.name: getattr(run, field.name) for field in fields(run) if field.name not in own} | {
         "info": _fields(run.info),
         "opening": [] if run.info.withheld else [_fields(message) for message in run.opening],
         "effects": [_fields(effect) for effect in run.effects],
         "actions": list(run.actions),
+        **{name: [_fields(entry) for entry in log] for name in _LOGS if (log := getattr(run, name))},
     }
 
 
@@ -178,8 +194,12 @@ class _Top(Mapping[int, Candidates]):
         return repr(self._items)
 
 
-def _faults(records: list[Record]) -> tuple[BitFlip, ...]:
-    return tuple(BitFlip(r["parameter"], r["index"], r["bits"], format=r["format"]) for r in records)
+def _faults(records: list[Record]) -> tuple[Fault, ...]:
+    return tuple(kind_named(r["kind"])(**{name: v for name, v in r.items() if name != "kind"}) for r in records)
+
+
+def _entries(kind: type, records: list[Record]) -> tuple[Any, ...]:
+    return tuple(kind(**record) for record in records)
 
 
 _OF_RUN = {field.name for field in fields(Run)}
@@ -191,4 +211,5 @@ _READERS: Record = {
     "opening": lambda messages: tuple(Message(**message) for message in messages),
     "effects": lambda effects: tuple(Effect(**effect) for effect in effects),
     "actions": tuple,
+    **{name: partial(_entries, kind) for name, kind in _LOGS.items()},
 }

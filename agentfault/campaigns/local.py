@@ -1,9 +1,11 @@
 """Doing a study's runs on one model, in the order that suits the engine's cache."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from agentfault.agents.hosted import HostedModel
 from agentfault.agents.runner import CHUNK, Job, run_jobs
 from agentfault.agents.settings import Settings
 from agentfault.campaigns.plan import Draw
@@ -40,7 +42,11 @@ class Finished:
 
 
 def run_locally(
-    model: Model, cases: Mapping[str, Case], settings: Settings, work: Iterable[Work], keep: Callable[[Finished], None]
+    model: Model | HostedModel,
+    cases: Mapping[str, Case],
+    settings: Settings,
+    work: Iterable[Work],
+    keep: Callable[[Finished], None],
 ) -> None:
     """Run `work` group by group: the twins of as many tasks as the engine's cache holds, and then their other runs.
 
@@ -51,8 +57,9 @@ def run_locally(
     waiting = iter(work)
     ready: list[tuple[Work, Run]] = []
     tokens = _FIRST_GUESS_TOKENS
+    capacity = sys.maxsize if isinstance(model, HostedModel) else model.engine.setup.runner.clean_capacity
     while True:
-        size = max(1, int(CACHE_FILL * model.engine.setup.runner.clean_capacity / tokens))
+        size = max(1, int(CACHE_FILL * capacity / tokens))
         measured = {twin.info.suite for _, twin in ready}
         groups, runs = [], sum(len(item.draws) for item, _ in ready)
         while group := _take(waiting, size):
@@ -93,7 +100,9 @@ class _Wave:
         self._twins: dict[Job, Run] = {}
         self._draws: dict[Job, tuple[Draw, Job]] = {}
 
-    def run(self, model: Model, ready: list[tuple[Work, Run]], groups: list[list[Work]]) -> list[tuple[Work, Run]]:
+    def run(
+        self, model: Model | HostedModel, ready: list[tuple[Work, Run]], groups: list[list[Work]]
+    ) -> list[tuple[Work, Run]]:
         """The draws of `ready` and of all groups but the last, whose twins are returned."""
         pairs = [(item, self._twin_job(item)) for item, _ in ready]
         self._twins = {job: twin for (_, job), (_, twin) in zip(pairs, ready, strict=True)}
@@ -107,7 +116,7 @@ class _Wave:
 
     def _twin_job(self, item: Work) -> Job:
         prefix = self._settings.reply_prefix if item.reply_prefix is None else item.reply_prefix
-        return Job(self._cases[item.task], (), replace(self._settings, reply_prefix=prefix))
+        return Job(self._cases[item.task], (), replace(self._settings, reply_prefix=prefix, guards=()))
 
     def _draw_jobs(self, pairs: list[tuple[Work, Job]]) -> Iterator[Job]:
         def order(pair: tuple[Draw, Job]) -> tuple[int, int]:
@@ -116,8 +125,11 @@ class _Wave:
             return (0, draw.number) if draw.design == "replay" else (1 + (draw.design == "clean"), 0)
 
         for draw, twin in sorted(((draw, twin) for item, twin in pairs for draw in item.draws), key=order):
-            seed = twin.settings.run_seed + (0 if draw.faults else draw.number)
-            job = Job(twin.case, draw.faults, replace(twin.settings, run_seed=seed), twin)
+            if draw.design == "clean":
+                settings = replace(twin.settings, run_seed=twin.settings.run_seed + draw.number)
+            else:
+                settings = replace(twin.settings, guards=self._settings.guards)
+            job = Job(twin.case, draw.faults, settings, twin)
             self._draws[job] = draw, twin
             yield job
 

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,7 +14,9 @@ from agentfault.bits import get_format
 from agentfault.campaigns.designs import Design, Placebo, Stratum, Sweep
 from agentfault.campaigns.strata import Strata
 from agentfault.errors import whole_number
+from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.hosted import refuse_hardware
 from agentfault.faults.sampling import Pool
 from agentfault.faults.sites import resolve
 from agentfault.tasks.base import Case
@@ -23,7 +25,7 @@ from agentfault.tasks.registry import WORKLOADS, list_tasks, resolve_tasks
 MAX_RUNS = 1_000_000
 MAX_STRATA = 256
 
-Choice = int | BitFlip | tuple[BitFlip, ...] | Design
+Choice = int | Fault | tuple[Fault, ...] | Design
 
 
 def digest(*key: object) -> str:
@@ -37,7 +39,7 @@ class Draw:
     run_id: str
     design: str
     number: int
-    faults: tuple[BitFlip, ...] = ()
+    faults: tuple[Fault, ...] = ()
     stratum: str | None = None
 
 
@@ -47,7 +49,7 @@ class Designs:
     def __init__(self, faults: Choice | Sequence[Choice]) -> None:
         self.strata: list[Stratum] = []
         self.sweeps: list[Sweep] = []
-        self.replay: list[tuple[BitFlip, ...]] = []
+        self.replay: list[tuple[Fault, ...]] = []
         fresh, placebos = [], []
         for item in faults if isinstance(faults, list | tuple) and not _together(faults) else [faults]:
             if isinstance(item, Stratum):
@@ -56,7 +58,7 @@ class Designs:
                 self.sweeps.append(item)
             elif isinstance(item, Placebo):
                 placebos.append(item.n)
-            elif isinstance(item, BitFlip):
+            elif isinstance(item, Fault):
                 self.replay.append((item,))
             elif isinstance(item, tuple) and _together(item):
                 self.replay.append(item)
@@ -81,7 +83,7 @@ class Designs:
 
 
 def _together(faults: Sequence[object]) -> bool:
-    return isinstance(faults, tuple) and bool(faults) and all(isinstance(fault, BitFlip) for fault in faults)
+    return isinstance(faults, tuple) and bool(faults) and all(isinstance(fault, Fault) for fault in faults)
 
 
 def _refuse_repeats(kind: str, names: list[str]) -> None:
@@ -99,11 +101,11 @@ def check_size(tasks: int, runs_a_task: int) -> None:
 
 
 class Plan:
-    """The runs of `designs` on `cases`. Only the shapes and formats of `module` are read."""
+    """The runs of `designs` on `cases`. Only the shapes and formats of `module` are read. A hosted model has none."""
 
     def __init__(
         self,
-        module: nn.Module,
+        module: nn.Module | None,
         cases: Sequence[Case],
         designs: Designs,
         settings: Settings,
@@ -118,25 +120,38 @@ class Plan:
         self.seed = whole_number("seed", seed)
         self.n_bits = whole_number("n_bits", n_bits, low=1)
         self.clean_runs = whole_number("clean_runs", clean_runs, low=1)
+        check = partial(resolve, module) if module else partial(refuse_hardware, "a hosted model")
+        self._replay = [tuple(sorted(check(faults), key=repr)) for faults in designs.replay]
+        _refuse_repeats("replay of", [" with ".join(map(repr, faults)) for faults in self._replay])
+        self._cells: dict[tuple[str, int], int] = {}
+        if module:
+            self._plan_draws(module)
+        elif designs.fresh or designs.strata or designs.sweeps or designs.placebo:
+            raise TypeError(
+                "Drawn faults flip bits, and a hosted model's weights are out of reach. "
+                "List API, tool or team faults, as in faults=ApiFault.catalogue()."
+            )
+        counts = {"clean": self.clean_runs, "guarded": int(bool(settings.guards))}
+        counts |= designs.counts() | {"sweep": sum(self._cells.values())}
+        self.runs_a_task = {design: n for design, n in counts.items() if n}
+        check_size(len(cases), sum(counts.values()))
+
+    def _plan_draws(self, module: nn.Module) -> None:
+        designs = self.designs
         self._uniform = Pool(module, n_bits=self.n_bits)
         self._strata = Strata(module, self.n_bits, designs.strata, {})
-        self._replay = [tuple(sorted(resolve(module, faults), key=repr)) for faults in designs.replay]
-        _refuse_repeats("replay of", [" with ".join(map(repr, faults)) for faults in self._replay])
         self._format = get_format(self._uniform.draw(0).format)
         if designs.placebo and self.n_bits > self._format.mantissa_bits:
             raise ValueError(f"A placebo flips {self.n_bits} mantissa bits here, and {self._format.name} has fewer.")
+        if designs.placebo:
+            self._lowest = Pool(module, n_bits=self.n_bits, bits=range(self.n_bits))
 
         self._shapes: dict[str, Sequence[int]] = {}
-        self._cells: dict[tuple[str, int], int] = {}
         for sweep in designs.sweeps:
             pool = Pool(module, n_bits=1, **sweep.filters)
             self._shapes |= pool.shapes
             for cell in ((parameter, bit) for parameter in pool.shapes for bit in pool.bits):
                 self._cells[cell] = max(sweep.n, self._cells.get(cell, 0))
-
-        counts = {"clean": self.clean_runs, **designs.counts(), "sweep": sum(self._cells.values())}
-        self.runs_a_task = {design: n for design, n in counts.items() if n}
-        check_size(len(cases), sum(counts.values()))
 
     @property
     def size(self) -> int:
@@ -156,16 +171,16 @@ class Plan:
 
     def join_strata(self, earlier: dict[str, Any]) -> dict[str, Any]:
         """Fit this plan's strata to those of a stored study, and return them all."""
+        if self.module is None:
+            return {}
         self._strata = Strata(self.module, self.n_bits, self.designs.strata, earlier)
         return self._strata.declared
-
-    @cached_property
-    def _lowest(self) -> Pool:
-        return Pool(self.module, n_bits=self.n_bits, bits=range(self.n_bits))
 
     def draws(self, task: str) -> Iterator[Draw]:
         """Each depends only on the seed, the task, the design and its number."""
         seed = self.seed
+        if self.settings.guards:
+            yield Draw(f"{task}:guarded", "guarded", 0)
         for n, faults in enumerate(self._replay):
             yield Draw(f"{task}:replay:{digest(faults)[:12]}", "replay", n, faults)
         for n in range(self.designs.fresh):

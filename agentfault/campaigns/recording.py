@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from agentfault.agents.hosted import HostedModel
 from agentfault.campaigns.encoding import fingerprint
 from agentfault.campaigns.local import MAX_GROUP_RUNS, Finished, Work, run_locally
 from agentfault.campaigns.plan import Plan, digest
@@ -80,7 +81,7 @@ class Recorder:
         self._writer, self._bar = writer, bar
         self._warned: set[str] = set()
 
-    def run_here(self, model: Model) -> None:
+    def run_here(self, model: Model | HostedModel) -> None:
         self.check_model(model.numerics())
         self._bar.unpause()  # Loading the model says nothing of the time left.
         plan = self.progress.plan
@@ -107,7 +108,7 @@ class Recorder:
         if draw is None:
             self._keep_twin(twin_id, twin)
         elif draw.run_id not in self.progress.run_ids:
-            pair = (twin_id, twin) if draw.faults else None
+            pair = None if draw.design == "clean" else (twin_id, twin)
             self._writer.add(draw.run_id, run, design=draw.design, stratum=draw.stratum, draw=draw.number, twin=pair)
             self.progress.run_ids.add(draw.run_id)
             self._bar.update()
@@ -134,7 +135,7 @@ class Recorder:
         if twin.task not in progress.twins:
             self._bar.update()
         twins = progress.twins.setdefault(twin.task, {})
-        if twins.setdefault(_key(twin.numerics), twin_id) != twin_id:
+        if twins.setdefault(_key(twin.numerics), twin_id) != twin_id and "exact" not in twin.numerics:
             self._warn_once(
                 "repeat",
                 f"The clean run of {twin.task!r} differs from the stored one on the same numerics, and is kept as a "

@@ -7,20 +7,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from agentfault.agents.settings import MAX_TOKENS, MAX_TURNS, Settings
+from inspect_ai.model import Model as InspectModel
+
+from agentfault.agents.hosted import agent_model
+from agentfault.agents.settings import MAX_TOKENS, MAX_TURNS, RETRIES, Settings
 from agentfault.campaigns.cluster import check_portable, connected, run_on_cluster
 from agentfault.campaigns.plan import Choice, Designs, Plan
 from agentfault.campaigns.recording import recording
 from agentfault.campaigns.results import Results, load_results
 from agentfault.engine.model import Model
 from agentfault.errors import checks_keywords
-from agentfault.faults.injection import injected
+from agentfault.faults.scope import injected
 from agentfault.tasks.registry import resolve_tasks
 
 
 @checks_keywords
 def run_campaign(
-    model: Model,
+    model: Model | InspectModel | str,
     tasks: Any,
     *,
     faults: Choice | Sequence[Choice] = 20,
@@ -35,6 +38,9 @@ def run_campaign(
     engine: str = "fast",
     reply_prefix: str = "",
     grader: Any = None,
+    retries: int = RETRIES,
+    team: Any = None,
+    guards: Any = (),
     address: str | None = None,
     progress: bool = True,
 ) -> Results:
@@ -49,11 +55,10 @@ def run_campaign(
 
     With `out`, each run is on disk as it finishes, and the same call goes on where an interrupted one stopped. More
     faults or tasks extend the study. With the `address` of a running Ray cluster, its workers do the runs. The other
-    keywords are those of `run_agent`.
+    keywords are those of `run_agent`. With `guards`, twins run without them, and each task also runs guarded and clean.
     """
-    if not isinstance(model, Model):
-        raise TypeError(f"model must come from load_model(), and this is a {type(model).__name__}.")
-    if injected(model.module):
+    subject = agent_model(model)
+    if injected(model):
         raise ValueError(
             "run_campaign() cannot start inside inject(), since its clean runs would not be clean. "
             "Leave the block, and pass the faults as faults=[...]."
@@ -66,18 +71,23 @@ def run_campaign(
         engine=engine,
         reply_prefix=reply_prefix,
         grader=grader,
+        retries=retries,
+        team=team,
+        guards=guards,
     )
     designs = Designs(faults)
-    plan = Plan(model.module, resolve_tasks(tasks), designs, settings, seed=seed, n_bits=n_bits, clean_runs=clean_runs)
+    plan = Plan(
+        subject.module, resolve_tasks(tasks), designs, settings, seed=seed, n_bits=n_bits, clean_runs=clean_runs
+    )
     with ExitStack() as stack:
         if address is not None:
-            source = check_portable(model.source, plan)
+            source = check_portable(subject.source, plan)
             stack.enter_context(connected(address))
         folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out).expanduser()
         with recording(folder, plan, show=progress) as recorder:
             if address is None:
-                recorder.run_here(model)
+                recorder.run_here(subject)
             else:
-                recorder.check_model(model.numerics())
+                recorder.check_model(subject.numerics())
                 run_on_cluster(source, recorder)
         return load_results(folder)

@@ -15,9 +15,9 @@ from agentfault.campaigns.encoding import Decoded, Record
 from agentfault.campaigns.jsonl import loads
 from agentfault.records import Run
 
-FORMAT = 1
+FORMAT = 2
 HEADER = "study.json"
-DESIGNS = ("clean", "fresh", "stratum", "replay", "sweep", "placebo")
+DESIGNS = ("clean", "fresh", "stratum", "replay", "sweep", "placebo", "guarded")
 
 
 @dataclass(frozen=True)

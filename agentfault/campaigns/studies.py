@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from agentfault.agents.hosted import HostedModel
 from agentfault.agents.settings import Settings
 from agentfault.campaigns.cluster import check_portable, connected, run_on_cluster
 from agentfault.campaigns.outline import Outline, outline
@@ -13,17 +14,23 @@ from agentfault.campaigns.study_tasks import study_cases
 from agentfault.engine.loading import load_model
 
 
-def prepare(study: Study, limit: int | None = None) -> tuple[Outline, Progress]:
+def prepare(study: Study, limit: int | None = None) -> tuple[Outline | None, Progress]:
     """Plan the study, or `limit` of its tasks, and match it to its folder. This writes nothing."""
     settings, designs = Settings(**study.settings.given()), Designs(study.designs())
     cases = study_cases(study.tasks, limit)
     check_size(len(cases), study.clean_runs + sum(designs.counts().values()))
-    model = outline(study.model.source())
+    model = None if study.model.hosted else outline(study.model.source())
     plan = Plan(
-        model.module, cases, designs, settings, seed=study.seed, n_bits=study.n_bits, clean_runs=study.clean_runs
+        model.module if model else None,
+        cases,
+        designs,
+        settings,
+        seed=study.seed,
+        n_bits=study.n_bits,
+        clean_runs=study.clean_runs,
     )
     if study.address is not None:
-        check_portable(study.model.source(), plan)
+        check_portable(study.model.source() if model else None, plan)
     folder = Path(str(study.out))
     return model, Progress(folder, read_header(folder) if (folder / HEADER).exists() else None, plan)
 
@@ -36,4 +43,4 @@ def run_study(study: Study, progress: Progress) -> None:
             run_on_cluster(source, recorder)
         return
     with recording(progress.folder, plan, show=True) as recorder:
-        recorder.run_here(load_model(**source))
+        recorder.run_here(HostedModel(study.model.hosted) if study.model.hosted else load_model(**source))

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from agentfault.campaigns.designs import Stratum, placebo, sweep
 from agentfault.errors import nearest
-from agentfault.faults.bitflip import parse_faults
+from agentfault.faults.kinds import parse_faults
 
 MAX_FILE_BYTES = 1_000_000
 
@@ -55,12 +55,19 @@ class _Table(BaseModel):
 
 class ModelTable(_Table):
     name: Text | None = None
+    hosted: Text | None = None
     revision: Text | None = None
     device: Text | None = None
     device_map: Text | None = None
     storage: Text | None = None
     dtype: Text | None = None
     memory: float | None = None
+
+    @model_validator(mode="after")
+    def _hosted_alone(self) -> Self:
+        if self.hosted and (others := sorted(self.given().keys() - {"hosted"})):
+            raise ValueError(f"A hosted model takes no {others[0]}, which is for a local one.")
+        return self
 
     def source(self) -> dict[str, Any]:
         """The keywords of `load_model`."""
@@ -82,6 +89,9 @@ class SettingsTable(_Table):
     engine: Text | None = None
     reply_prefix: str | None = None
     grader: Text | None = None
+    retries: int | None = None
+    team: Text | None = None
+    guards: Texts | None = None
 
 
 class SweepTable(_Table):

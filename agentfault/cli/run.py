@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
             stacklevel=1,
         )
     if arguments.dry_run:
-        print(_estimate_text(estimate(progress, model, study.model.device)))
+        print(_estimate_text(estimate(progress, model, study.model.device)) if model else "No request was sent.")
         return
     run_study(study, progress)
     done = "The study is complete" if limit is None else f"The study has all runs of {len(progress.plan.cases):,} tasks"

@@ -14,6 +14,22 @@ class ContextError(ValueError):
 
 
 @dataclass(frozen=True)
+class Watch:
+    """What guards ask of the engine for one reply. None of it depends on which faults are in force.
+
+    `stop` is shown the reply after each token, and ends it there with the stop reason "guard" by returning True.
+    With `peaks`, the reply has the largest magnitude in each block's output. `clip` has a bound for each block, to
+    which its output is clamped after the peak is taken. With `afresh`, the whole prompt is read again, so
+    nothing that was computed under an earlier fault is kept.
+    """
+
+    stop: Callable[[list[int]], bool] | None = None
+    peaks: bool = False
+    clip: tuple[float, ...] | None = None
+    afresh: bool = False
+
+
+@dataclass(frozen=True)
 class Request:
     """One reply to write, under exactly `faults`.
 
@@ -30,6 +46,7 @@ class Request:
     engine: str = "fast"
     priority: int = 0
     on_tokens: Callable[[list[int]], None] | None = field(default=None, compare=False)
+    watch: Watch = Watch()
 
 
 @dataclass(frozen=True)
@@ -40,3 +57,4 @@ class Reply:
     stop_reason: StopReason
     nonfinite_at: int | None = None
     top: tuple[tuple[tuple[int, float], ...], ...] = ()
+    peaks: tuple[float, ...] = ()

@@ -1,18 +1,19 @@
-"""Puts faults in force for a thread, and shows them in the module's own weights."""
+"""Shows weight faults in a module's own weights, and gives its values under any others."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import xor
-from typing import Any
+from typing import TypeGuard
 
 from torch import Tensor, nn
 
 from agentfault.bits import WeightChange, get_format, mask
+from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import BitFlip
-from agentfault.faults.sites import flipped, module_in, pattern_of, resolve, write
+from agentfault.faults.sites import flipped, pattern_of, resolve, write
 
 _turnstile = threading.RLock()
 _weights = threading.RLock()
@@ -32,21 +33,19 @@ _flips: dict[int, dict[tuple[int, ...], list[_Flip]]] = {}
 """By the id of the parameter, then by index."""
 
 
-class Injection:
-    """The `with` block that `inject()` returns. `changes` says what each fault does to its weight."""
+def is_shown(fault: Fault) -> TypeGuard[BitFlip]:
+    """Whether `inject()` writes this fault into the module: it is in a weight, for every agent and all the time."""
+    return isinstance(fault, BitFlip) and fault.agent is None
+
+
+class Showing:
+    """A `with` block in which `module` holds these resolved faults."""
 
     def __init__(self, module: nn.Module, faults: Iterable[BitFlip]) -> None:
-        self._module = module
-        self._faults = resolve(module, faults)
+        self._module, self._faults = module, tuple(faults)
         self._made: list[_Flip] = []
 
-    @property
-    def changes(self) -> tuple[WeightChange, ...]:
-        return describe(self._module, self._faults)
-
-    def __enter__(self) -> "Injection":
-        if self._made:
-            raise ValueError("This injection is already in force. Call inject() again for another block.")
+    def __enter__(self) -> None:
         try:
             with _turnstile, _weights:
                 for fault in self._faults:
@@ -58,7 +57,6 @@ class Injection:
         except BaseException:
             self.__exit__()
             raise
-        return self
 
     def __exit__(self, *exception: object) -> None:
         interrupt = None
@@ -82,27 +80,6 @@ class Injection:
                     _flips.pop(id(flip.parameter), None)
             self._made = []
 
-    def __repr__(self) -> str:
-        return "\n".join(map(repr, self.changes)) or "No faults"
-
-    def _repr_html_(self) -> str:
-        from agentfault.views.weights import changes_html
-
-        return changes_html(self.changes)
-
-
-def inject(model: Any, *faults: BitFlip | Sequence[BitFlip]) -> Injection:
-    """Put faults in force for the calling thread, inside a `with` block.
-
-        with inject(model, BitFlip("model.layers.0.self_attn.q_proj.weight", (18, 780), bits=(10, 14))):
-            faulty = run_agent(model, "agentdojo/slack-u3-i3")
-
-    `model` comes from `load_model()`, or is any torch module. Its weights show the flips inside the block, and
-    are restored bit for bit however the block ends. Blocks nest, and a bit flipped twice is as it was.
-    """
-    groups: list[Any] = [group if isinstance(group, list | tuple) else [group] for group in faults]
-    return Injection(module_in(model), [fault for group in groups for fault in group])
-
 
 def injected(module: nn.Module) -> tuple[BitFlip, ...]:
     """The faults that the calling thread has in force in `module`, under that module's names."""
@@ -118,11 +95,11 @@ def injected(module: nn.Module) -> tuple[BitFlip, ...]:
         )
 
 
-def describe(module: nn.Module, faults: Iterable[BitFlip]) -> tuple[WeightChange, ...]:
-    """What each fault does to its weight, starting from the clean value and applying them in order."""
+def describe(module: nn.Module, faults: Iterable[Fault]) -> tuple[WeightChange, ...]:
+    """What each weight fault does to its weight, starting from the clean value and applying them in order."""
     patterns: dict[tuple[str, tuple[int, ...]], int] = {}
     changes = []
-    for fault in resolve(module, faults):
+    for fault in resolve(module, [fault for fault in faults if isinstance(fault, BitFlip)]):
         site, form = (fault.parameter, fault.index), get_format(fault.format)
         if site not in patterns:
             patterns[site] = pattern_of(_clean_value(module.get_parameter(fault.parameter), fault.index), form)

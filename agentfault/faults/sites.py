@@ -2,14 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from agentfault.bits import FORMATS, Format, get_format
 from agentfault.errors import unknown
+from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.hosted import checked_fault
+
+AnyFault = TypeVar("AnyFault", bound=Fault)
 
 STORAGE_ATTRIBUTE = "agentfault_storage"
 """Set on a parameter whose values are held in a wider format than the one whose bits flip."""
@@ -33,14 +37,15 @@ def storage_of(name: str, parameter: Tensor) -> Format:
     return get_format(held)
 
 
-def resolve(module: nn.Module, faults: Iterable[BitFlip]) -> tuple[BitFlip, ...]:
-    """Check faults against a module. Each comes back with its format, and a tied tensor's first name."""
+def resolve(module: nn.Module, faults: Iterable[AnyFault]) -> tuple[AnyFault, ...]:
+    """Check faults against a module. A weight fault comes back with its format, and a tied tensor's first name."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
-    resolved = []
+    resolved: list[Any] = []
     for fault in faults:
         if not isinstance(fault, BitFlip):
-            raise TypeError(f"Expected a fault such as BitFlip(...), not {fault!r:.100}.")
+            resolved.append(checked_fault(fault))
+            continue
         if fault.parameter not in parameters:
             raise unknown("parameter", fault.parameter, parameters)
         parameter = parameters[fault.parameter]

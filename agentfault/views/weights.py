@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from agentfault.views.markup import MOST_ROWS, code, marked, more, note, table
+from agentfault.views.markup import MOST_ROWS, code, marked, more, note, printable, table
 
 if TYPE_CHECKING:
     from agentfault.bits import WeightChange
+    from agentfault.faults.base import Fault
+
+_SHOWN = {"parameter", "index", "bits", "format"}
 
 
 def changes_html(changes: Sequence["WeightChange"]) -> str:
@@ -18,6 +21,21 @@ def changes_html(changes: Sequence["WeightChange"]) -> str:
 
 def changes_text(changes: Sequence["WeightChange"]) -> list[str]:
     return [*map(repr, changes[:MOST_ROWS]), *more(len(changes), MOST_ROWS)]
+
+
+def faults_html(faults: Sequence["Fault"], changes: Sequence["WeightChange"]) -> str:
+    """The changed weights, and every fault that they do not describe in full."""
+    others = "".join(f"<p>{code(line)}</p>" for line in _others(faults))
+    return others + (changes_html(changes) if changes or not others else "")
+
+
+def faults_text(faults: Sequence["Fault"], changes: Sequence["WeightChange"]) -> list[str]:
+    return [*map(printable, _others(faults)), *changes_text(changes)]
+
+
+def _others(faults: Sequence["Fault"]) -> list[str]:
+    others = [fault for fault in faults if not {"index"} <= fault.arguments().keys() <= _SHOWN]
+    return [*map(repr, others[:MOST_ROWS]), *more(len(others), MOST_ROWS)]
 
 
 def _change(change: "WeightChange") -> str:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import agentfault as af
 from agentfault import BitFlip
 from agentfault.bits import FORMATS
-from agentfault.faults.bitflip import parse_faults
+from agentfault.faults.kinds import parse_faults
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -7,7 +7,8 @@ import pytest
 import agentfault as af
 from agentfault.analysis.outcomes import OUTCOMES
 from agentfault.cli.main import main
-from agentfault.faults.bitflip import BitFlip, parse_faults
+from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.kinds import parse_faults
 from agentfault.records import TaskInfo
 from tests.builders import SETTINGS, clean_run, faulty_run
 from tests.studies import only
