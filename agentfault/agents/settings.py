@@ -13,7 +13,7 @@ from agentfault.errors import unknown, whole_number
 MAX_TOKENS = 512
 MAX_TURNS = 10
 RETRIES = 2
-_UNSTATED = (("retries", RETRIES), ("team", None), ("guards", []))
+_UNSTATED: tuple[tuple[str, object], ...] = (("retries", RETRIES), ("team", None), ("guards", []))
 """Defaults that a record leaves out, so that it names the same study in every format."""
 
 

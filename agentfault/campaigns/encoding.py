@@ -34,7 +34,8 @@ _LOGS = {"firings": Firing, "handovers": Handover, "interventions": Intervention
 def encode(run: Run, twin: Run | None) -> Record:
     record = _run_fields(run)
     if twin is not None:
-        record, inherited = ({name: [] for name in _LOGS} | own for own in (record, _run_fields(twin)))
+        empty: Record = {name: [] for name in _LOGS}
+        record, inherited = empty | record, empty | _run_fields(twin)
         record = {k: v for k, v in record.items() if k in _ALWAYS or dumps(v) != dumps(inherited[k])}
     if run.faults:
         record["faults"] = [_fault_fields(fault) for fault in run.faults]
