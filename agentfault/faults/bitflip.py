@@ -1,11 +1,14 @@
-"""The fault that flips bits of one weight."""
+"""The faults that change bits of one weight."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from agentfault.bits import FORMATS, get_format
+from agentfault.bits import FORMATS, get_format, mask
 from agentfault.errors import checks_keywords, whole_number
-from agentfault.faults.base import Fault, agent_name
+from agentfault.faults.base import Fault, Moment, agent_name
+
+When = int | Iterable[int] | None
 
 
 def _numbers(name: str, values: int | Iterable[int], high: int | None = None) -> tuple[int, ...]:
@@ -13,46 +16,73 @@ def _numbers(name: str, values: int | Iterable[int], high: int | None = None) ->
     return tuple(whole_number(name, value, high=high) for value in listed)
 
 
-@dataclass(frozen=True, init=False, repr=False)
-class BitFlip(Fault):
-    """Flips `bits` of the element at `index` of a parameter, for as long as it is injected.
+def _moment(name: str, when: When) -> Moment | None:
+    if when is None:
+        return None
+    numbers = _numbers(f"Each number of {name}", when)
+    if len(numbers) not in (1, 2):
+        raise ValueError(f"{name} is a turn or (turn, token), such as 1 or (1, 5), not {when!r:.200}.")
+    return numbers[0], sum(numbers[1:])
 
-        BitFlip("model.layers.10.shared_mlp.input_linear.weight", (12, 57), bits=(2, 14))
 
-    Bit 0 is the least significant bit of the stored value. With a `format`, a model stored in another refuses it.
-    """
+def lifetime(start: When, stop: When) -> dict[str, Moment | None]:
+    """`start` and `stop` in one spelling: (turn, token), or None for the run's own start and end."""
+    first, gone = _moment("start", start) or (0, 0), _moment("stop", stop)
+    if gone is not None and gone <= first:
+        raise ValueError(
+            f"stop={gone} is not after start={first}, so the fault would never be in force. "
+            f"For one token, use stop={(first[0], first[1] + 1)}."
+        )
+    return {"start": first if any(first) else None, "stop": gone}
+
+
+class Timed(Fault):
+    """A fault in the weights that is in force from `start`, and gone from `stop`, for each agent that it reaches."""
 
     level = "hardware"
+
+    start: Moment | None
+    stop: Moment | None
+
+    def active(self, turn: int, token: int) -> bool:
+        """Whether it is in force while this token of this turn's reply is computed."""
+        return (self.start or (0, 0)) <= (turn, token) and (self.stop is None or (turn, token) < self.stop)
+
+    @property
+    def lasting(self) -> bool:
+        return self.start is None and self.stop is None
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class WeightFault(Timed):
+    """A fault in `bits` of the element at `index` of a parameter, or with `scale`, of the scale that it uses."""
 
     parameter: str
     index: tuple[int, ...]
     bits: tuple[int, ...]
     format: str | None
+    scale: bool
+    start: Moment | None
+    stop: Moment | None
     agent: str | None
 
-    @checks_keywords
-    def __init__(
-        self,
-        parameter: str,
-        index: int | Iterable[int],
-        bits: int | Iterable[int],
-        *,
-        format: object = None,
-        agent: str | None = None,
-    ) -> None:
+    def _fill(self, parameter: str, index: Any, bits: Any, format: object, scale: bool, agent: str | None) -> None:
         if not isinstance(parameter, str):
             raise TypeError(f"parameter must be a name from named_parameters(), not a {type(parameter).__name__}.")
+        if not isinstance(scale, bool):
+            raise TypeError(f"scale must be True or False, not {scale!r:.200}.")
         form = None if format is None else get_format(format)
-        flipped = sorted(_numbers("A bit", bits, high=(form or FORMATS["float32"]).width - 1))
-        if not flipped:
+        hit = sorted(_numbers("A bit", bits, high=(form if form and not scale else FORMATS["float32"]).width - 1))
+        if not hit:
             raise ValueError("bits is empty. Name at least one, such as bits=(14,).")
-        if len(set(flipped)) < len(flipped):
-            raise ValueError(f"bits={tuple(flipped)} repeats a bit, which would flip it back. Name each bit once.")
-        object.__setattr__(self, "parameter", parameter)
-        object.__setattr__(self, "index", _numbers("An index", index))
-        object.__setattr__(self, "bits", tuple(flipped))
-        object.__setattr__(self, "format", form and form.name)
-        object.__setattr__(self, "agent", agent_name(agent))
+        if len(set(hit)) < len(hit):
+            raise ValueError(f"bits={tuple(hit)} repeats a bit, which would flip it back. Name each bit once.")
+        vars(self).update(parameter=parameter, index=_numbers("An index", index), bits=tuple(hit))
+        vars(self).update(format=form and form.name, scale=scale, agent=agent_name(agent))
+
+    def applied(self, pattern: int) -> int:
+        """A stored number's bits under this fault."""
+        raise NotImplementedError
 
     @property
     def layer(self) -> int | None:
@@ -67,6 +97,76 @@ class BitFlip(Fault):
     def __repr__(self) -> str:
         keywords = "".join(f", {name}={value!r}" for name, value in list(self.arguments().items())[2:])
         return f"{type(self).__name__}({self.parameter!r}, {self.index}{keywords})"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class BitFlip(WeightFault):
+    """Flips `bits` of the element at `index` of a parameter, for as long as it is injected.
+
+        BitFlip("model.layers.10.shared_mlp.input_linear.weight", (12, 57), bits=(2, 14))
+
+    Bit 0 is the least significant bit of the stored value. With a `format`, a model stored in another refuses it.
+    In a quantised matrix the bits are those of the weight's code, or with `scale=True`, of the scale that it shares.
+    It begins at `start` and is scrubbed at `stop`, each a turn or (turn, token), counted from 0.
+    """
+
+    @checks_keywords
+    def __init__(
+        self,
+        parameter: str,
+        index: int | Iterable[int],
+        bits: int | Iterable[int],
+        *,
+        format: object = None,
+        scale: bool = False,
+        start: When = None,
+        stop: When = None,
+        agent: str | None = None,
+    ) -> None:
+        self._fill(parameter, index, bits, format, scale, agent)
+        vars(self).update(lifetime(start, stop))
+
+    def applied(self, pattern: int) -> int:
+        return pattern ^ mask(self.bits)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class StuckAt(WeightFault):
+    """Holds `bits` of one weight at `value`, 0 or 1. It fires only if one of them had the other value.
+
+        StuckAt("model.layers.10.shared_mlp.input_linear.weight", (12, 57), bits=14, value=1)
+
+    The other arguments are those of `BitFlip`. A flip of a stuck bit has no effect.
+    """
+
+    value: int
+
+    @checks_keywords
+    def __init__(
+        self,
+        parameter: str,
+        index: int | Iterable[int],
+        bits: int | Iterable[int],
+        value: int,
+        *,
+        format: object = None,
+        scale: bool = False,
+        start: When = None,
+        stop: When = None,
+        agent: str | None = None,
+    ) -> None:
+        self._fill(parameter, index, bits, format, scale, agent)
+        vars(self).update(lifetime(start, stop), value=whole_number("value", value, high=1))
+
+    def applied(self, pattern: int) -> int:
+        return pattern | mask(self.bits) if self.value else pattern & ~mask(self.bits)
+
+
+def under(pattern: int, faults: Iterable[WeightFault]) -> int:
+    """A stored number's bits under faults in any order: a stuck bit beats a flip, and stuck at 1 beats stuck at 0."""
+    for fault in sorted(faults, key=lambda fault: getattr(fault, "value", -1)):
+        pattern = fault.applied(pattern)
+    return pattern
 
 
 def layer_of(parameter: str) -> int | None:

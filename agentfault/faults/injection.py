@@ -4,15 +4,13 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import xor
 from typing import TypeGuard
 
 from torch import Tensor, nn
 
-from agentfault.bits import WeightChange, get_format, mask
+from agentfault.bits import WeightChange, get_format
 from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.bitflip import WeightFault, under
 from agentfault.faults.sites import flipped, pattern_of, resolve, write
 
 _turnstile = threading.RLock()
@@ -25,7 +23,7 @@ class _Flip:
 
     thread: int
     parameter: Tensor
-    fault: BitFlip
+    fault: WeightFault
     clean: Tensor
 
 
@@ -33,15 +31,15 @@ _flips: dict[int, dict[tuple[int, ...], list[_Flip]]] = {}
 """By the id of the parameter, then by index."""
 
 
-def is_shown(fault: Fault) -> TypeGuard[BitFlip]:
+def is_shown(fault: Fault) -> TypeGuard[WeightFault]:
     """Whether `inject()` writes this fault into the module: it is in a weight, for every agent and all the time."""
-    return isinstance(fault, BitFlip) and fault.agent is None
+    return isinstance(fault, WeightFault) and fault.agent is None and fault.lasting
 
 
 class Showing:
     """A `with` block in which `module` holds these resolved faults."""
 
-    def __init__(self, module: nn.Module, faults: Iterable[BitFlip]) -> None:
+    def __init__(self, module: nn.Module, faults: Iterable[WeightFault]) -> None:
         self._module, self._faults = module, tuple(faults)
         self._made: list[_Flip] = []
 
@@ -81,7 +79,7 @@ class Showing:
             self._made = []
 
 
-def injected(module: nn.Module) -> tuple[BitFlip, ...]:
+def injected(module: nn.Module) -> tuple[WeightFault, ...]:
     """The faults that the calling thread has in force in `module`, under that module's names."""
     if not _flips:
         return ()
@@ -99,12 +97,12 @@ def describe(module: nn.Module, faults: Iterable[Fault]) -> tuple[WeightChange, 
     """What each weight fault does to its weight, starting from the clean value and applying them in order."""
     patterns: dict[tuple[str, tuple[int, ...]], int] = {}
     changes = []
-    for fault in resolve(module, [fault for fault in faults if isinstance(fault, BitFlip)]):
+    for fault in resolve(module, [fault for fault in faults if isinstance(fault, WeightFault)]):
         site, form = (fault.parameter, fault.index), get_format(fault.format)
         if site not in patterns:
             patterns[site] = pattern_of(_clean_value(module.get_parameter(fault.parameter), fault.index), form)
         old = patterns[site]
-        patterns[site] ^= mask(fault.bits)
+        patterns[site] = fault.applied(old)
         changes.append(WeightChange(fault.parameter, fault.index, form.name, old, patterns[site]))
     return tuple(changes)
 
@@ -122,9 +120,9 @@ def shows_faults(parameter: Tensor) -> bool:
     return id(parameter) in _flips
 
 
-def values_under(parameter: Tensor, faults: Iterable[BitFlip] = ()) -> Tensor:
+def values_under(parameter: Tensor, faults: Iterable[WeightFault] = ()) -> Tensor:
     """A parameter's values under exactly `faults`, whatever it shows. Call inside `steady_weights()`; do not write."""
-    by_index: dict[tuple[int, ...], list[BitFlip]] = {}
+    by_index: dict[tuple[int, ...], list[WeightFault]] = {}
     for fault in faults:
         by_index.setdefault(fault.index, []).append(fault)
     if not by_index and not shows_faults(parameter):
@@ -137,10 +135,12 @@ def values_under(parameter: Tensor, faults: Iterable[BitFlip] = ()) -> Tensor:
     return values
 
 
-def _under(clean: Tensor, faults: list[BitFlip]) -> Tensor:
+def _under(clean: Tensor, faults: list[WeightFault]) -> Tensor:
     if not faults:
         return clean
-    return flipped(clean, get_format(faults[0].format), reduce(xor, (mask(fault.bits) for fault in faults)))
+    form = get_format(faults[0].format)
+    old = pattern_of(clean, form)
+    return flipped(clean, form, old ^ under(old, faults))
 
 
 def _flips_at(parameter: Tensor, index: tuple[int, ...]) -> list[_Flip]:

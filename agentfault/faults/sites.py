@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from agentfault.bits import FORMATS, Format, get_format
 from agentfault.errors import unknown
 from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.bitflip import WeightFault
 from agentfault.faults.hosted import checked_fault
 
 AnyFault = TypeVar("AnyFault", bound=Fault)
@@ -43,7 +43,7 @@ def resolve(module: nn.Module, faults: Iterable[AnyFault]) -> tuple[AnyFault, ..
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
     resolved: list[Any] = []
     for fault in faults:
-        if not isinstance(fault, BitFlip):
+        if not isinstance(fault, WeightFault):
             resolved.append(checked_fault(fault))
             continue
         if fault.parameter not in parameters:
@@ -55,7 +55,12 @@ def resolve(module: nn.Module, faults: Iterable[AnyFault]) -> tuple[AnyFault, ..
     return tuple(resolved)
 
 
-def _check(fault: BitFlip, parameter: Tensor, form: Format) -> None:
+def expand(module: nn.Module, faults: Iterable[Fault]) -> tuple[Fault, ...]:
+    """`resolve`, with each `BitErrors` turned into its flips."""
+    return resolve(module, faults)
+
+
+def _check(fault: WeightFault, parameter: Tensor, form: Format) -> None:
     name, shape = fault.parameter, tuple(parameter.shape)
     if parameter.is_meta:
         raise ValueError(f"{name} is offloaded, so a flip would not reach it. Load the model with it in memory.")
