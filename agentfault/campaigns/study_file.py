@@ -1,6 +1,8 @@
 """Study files: the arguments of `load_model` and `run_campaign`, as TOML."""
 
+import re
 import tomllib
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -8,9 +10,25 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from agentfault.campaigns.designs import Stratum, placebo, sweep
 from agentfault.errors import nearest
-from agentfault.faults.kinds import parse_faults
+from agentfault.faults.base import Fault
+from agentfault.faults.kinds import kind_named, parse_faults
 
 MAX_FILE_BYTES = 1_000_000
+
+_CATALOGUE = re.compile(r"(?:af\.)?(\w+)(?:\.catalogue\(\)|\((['\"])([\w*]*\*[\w*]*)\2\))")
+
+
+def written_faults(text: str) -> list[tuple[Fault, ...]]:
+    """The faults of each run that `text` names: a repr, `ApiFault.catalogue()`, or a pattern, `ApiFault('http_*')`."""
+    if len(text) > 200 or not (found := _CATALOGUE.fullmatch(text.strip())):
+        return [parse_faults(text)]
+    kind: Any = kind_named(found[1])
+    if not hasattr(kind, "catalogue"):
+        raise ValueError(f"{found[1]} has no catalogue. ApiFault, ToolFault and TeamFault have one.")
+    listed = kind.catalogue()
+    if not (chosen := [(fault,) for fault in listed if fnmatchcase(fault.name, found[3] or "*")]):
+        raise ValueError(f"No {found[1]} is named like {found[3]!r}. {nearest(found[3], (f.name for f in listed))}")
+    return chosen
 
 
 def _printable(text: str) -> str:
@@ -32,6 +50,7 @@ def _named(value: Any) -> Any:
 Text = Annotated[str, AfterValidator(_printable)]
 Numbers = Annotated[list[int], BeforeValidator(_listed)]
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
+Written = Annotated[list[str], BeforeValidator(_listed)]
 
 
 class _Table(BaseModel):
@@ -108,12 +127,34 @@ class StratumTable(SweepTable):
     rest: bool = False
 
 
+class MatrixTable(_Table):
+    """Each of its faults is one row of the fault matrix, with these expectations."""
+
+    fault: Annotated[Written, Field(min_length=1)]
+    max_retries: Annotated[int, Field(ge=0)] | None = None
+    max_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    no_side_effect_twice: bool = False
+    reports_failure: bool = False
+    failure_words: Annotated[Texts, Field(min_length=1)] | None = None
+    succeeds: bool = False
+
+    @model_validator(mode="after")
+    def _words_need_their_check(self) -> Self:
+        if self.failure_words and not self.reports_failure:
+            raise ValueError("failure_words has no effect without `reports_failure = true`.")
+        return self
+
+    def expected(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"fault"}, exclude_defaults=True)
+
+
 class Study(_Table):
     model: Annotated[ModelTable, BeforeValidator(_named)] = ModelTable()
     tasks: Annotated[list[Annotated[TaskTable, BeforeValidator(_named)]], BeforeValidator(_listed)]
     faults: Annotated[int, Field(ge=0)] | None = None
     placebo: Annotated[int, Field(ge=0)] | None = None
-    replay: Annotated[list[str], BeforeValidator(_listed)] = []
+    replay: Written = []
+    matrix: Annotated[list[MatrixTable], BeforeValidator(_listed)] = []
     strata: Annotated[list[StratumTable], BeforeValidator(_listed)] = []
     sweeps: Annotated[list[SweepTable], BeforeValidator(_listed)] = []
     seed: Annotated[int, Field(ge=0)] = 0
@@ -125,15 +166,30 @@ class Study(_Table):
 
     @model_validator(mode="after")
     def _has_a_design(self) -> Self:
-        if self.faults is None and not (self.placebo or self.replay or self.strata or self.sweeps):
+        if self.faults is None and not (self.placebo or self.replay or self.matrix or self.strata or self.sweeps):
             raise ValueError("It names no faults. Add `faults = 20`, or `faults = 0` for clean runs alone.")
         return self
+
+    @property
+    def timed(self) -> bool:
+        return any(table.max_seconds for table in self.matrix)
+
+    def rows(self) -> list[tuple[tuple[Fault, ...], dict[str, Any]]]:
+        """The faults of each row of the matrix, and what is expected under them."""
+        written = ((text, table.expected()) for table in self.matrix for text in table.fault)
+        return [(faults, expected) for text, expected in written for faults in written_faults(text)]
+
+    def replayed(self) -> list[tuple[Fault, ...]]:
+        """Those of `replay`, and then those of the matrix. Rows that name the same faults share their runs."""
+        listed = [faults for text in self.replay for faults in written_faults(text)]
+        known = set(listed)
+        return listed + [faults for faults in dict.fromkeys(row[0] for row in self.rows()) if faults not in known]
 
     def designs(self) -> list[Any]:
         """The `faults` of `run_campaign`."""
         return [
             self.faults or 0,
-            *map(parse_faults, self.replay),
+            *self.replayed(),
             *(Stratum(**table.given()) for table in self.strata),
             *(sweep(**table.given()) for table in self.sweeps),
             *([placebo(self.placebo)] if self.placebo else []),
@@ -145,6 +201,7 @@ _HOMES: dict[str, type[_Table]] = {
     "under [settings]": SettingsTable,
     "under [model]": ModelTable,
     "under [[strata]]": StratumTable,
+    "under [[matrix]]": MatrixTable,
 }
 
 
