@@ -1,0 +1,1 @@
+"""Controls for notebooks. This is the only package that uses ipywidgets."""

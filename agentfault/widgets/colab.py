@@ -1,0 +1,39 @@
+"""The notebooks' set-up cell, and what it does on Google Colab. This needs the standard library alone."""
+
+import re
+import subprocess
+import sys
+from importlib.metadata import requires, version
+
+SOURCE = "agentfault_lab-0.1.0-py3-none-any.whl"
+"""What pip installs on Colab: a wheel uploaded beside the notebook, or any URL that pip takes."""
+
+SETUP_CELL = f"""\
+import sys
+
+if "google.colab" in sys.modules:  # On Colab, first upload this wheel in the Files pane.
+    %pip install --quiet --no-deps {SOURCE}
+    from agentfault.widgets import colab
+
+    colab.set_up()
+import agentfault as af"""
+"""The first code cell of every notebook. `.ci/build_notebooks.py` writes it there."""
+
+blocking = False
+"""Whether widgets work inside their handlers by default, since Colab may not show what other threads change."""
+
+
+def set_up() -> None:
+    """Install the dependencies around Colab's own torch and Jupyter, and turn on custom widgets and blocking."""
+    global blocking
+    from google.colab import output
+
+    wanted = [
+        line for line in requires("agentfault-lab") or () if not re.match(r"(torch|jupyterlab)\b|.*extra ==", line)
+    ]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", f"torch=={version('torch')}", *wanted]
+    done = subprocess.run(pip, capture_output=True, encoding="utf-8", check=False)
+    if done.returncode:
+        raise RuntimeError(f"pip could not install the dependencies beside this torch:\n{done.stderr}")
+    output.enable_custom_widget_manager()
+    blocking = True
