@@ -173,6 +173,7 @@ class Run:
     `actions` lists what the run did to the world (see `ToolResult.action`), or what a reply without tools asks for.
     `limit` names the limit that stopped the run, and `error` the exception, from a tool or an injected API fault,
     that ended it. `fired` has the faults that altered a value or a message, and `firings` the proof.
+    `seconds` is how long the solver took, in a study that states a time limit.
     """
 
     task: str
@@ -192,6 +193,7 @@ class Run:
     firings: tuple[Firing, ...] = ()
     handovers: tuple[Handover, ...] = ()
     interventions: tuple[Intervention, ...] = ()
+    seconds: float | None = field(default=None, compare=False)
 
     @property
     def input_tokens(self) -> int:

@@ -1,6 +1,7 @@
 """One run while it is inside Inspect, and the record that it leaves."""
 
 import asyncio
+import time
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
@@ -34,6 +35,7 @@ class Episode:
     _turns: list[Turn] = field(default_factory=list, init=False)
     _actions: list[str] = field(default_factory=list, init=False)
     _effects: tuple[Effect, ...] = field(default=(), init=False)
+    _seconds: float | None = field(default=None, init=False)
     _crash: str | None = field(default=None, init=False)
 
     async def solve(self, state: TaskState, generate: Generate) -> TaskState:
@@ -52,7 +54,7 @@ class Episode:
         suite = self.case.suite
         if suite.task.setup:
             state = await chain(suite.task.setup)(state, generate)
-        before = suite.snapshot(state)
+        before, started = suite.snapshot(state), time.monotonic()
         try:
             if not state.completed:
                 state = await self._solver()(state, generate)
@@ -64,6 +66,7 @@ class Episode:
                 raise
             self._crash = f"{type(error).__name__}: {error}"
         finally:
+            self._seconds = time.monotonic() - started if self.agent.settings.timed else None
             state = sample_state() or state
             self._collect_turns(state)
             self._effects = tuple(diff(before, suite.snapshot(state)))
@@ -98,6 +101,7 @@ class Episode:
             firings=tuple(agent.log.firings),
             handovers=tuple(agent.log.handovers),
             interventions=tuple(agent.log.interventions),
+            seconds=self._seconds,
         )
 
     def forget(self) -> None:

@@ -81,7 +81,8 @@ def run_jobs(
                 place = places[episode]
                 post(partial(on_run, chunk[place], episode.record(sample, dict(numerics), changes[place])))
 
-            await evaluate(list(places), on_scored, concurrency=concurrency, log_dir=log_dir)
+            together = 1 if chunk[0].settings.timed else concurrency
+            await evaluate(list(places), on_scored, concurrency=together, log_dir=log_dir)
 
         host.run(work, stop)
 

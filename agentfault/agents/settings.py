@@ -19,7 +19,7 @@ _UNSTATED: tuple[tuple[str, object], ...] = (("retries", RETRIES), ("team", None
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How an agent is run. See `run_agent` for each field."""
+    """How an agent is run. See `run_agent` for each field. `timed` runs go one at a time, and are clocked."""
 
     max_tokens: int = MAX_TOKENS
     max_turns: int = MAX_TURNS
@@ -31,6 +31,7 @@ class Settings:
     retries: int = RETRIES
     team: Any = None
     guards: Any = ()
+    timed: bool = False
 
     def __post_init__(self) -> None:
         for name, low in (("max_tokens", 1), ("max_turns", 1), ("run_seed", 0), ("retries", 0)):
@@ -59,7 +60,7 @@ class Settings:
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON data. Of a grader only the name is kept, and so never a key."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "timed"}
         values |= {
             "grader": None if self.grader is None else str(self.grader),
             "team": self.team and self.team.record(),

@@ -41,6 +41,8 @@ def encode(run: Run, twin: Run | None) -> Record:
         record["faults"] = [_fault_fields(fault) for fault in run.faults]
     if run.fired != run.faults:
         record["fired"] = [_fault_fields(fault) for fault in run.fired]
+    if run.faults and run.seconds is not None:
+        record["seconds"] = run.seconds
     if run.changes:
         record["changes"] = [_fields(change) | {"index": list(change.index)} for change in run.changes]
 
@@ -73,7 +75,7 @@ def _fault_fields(fault: Fault) -> Record:
 
 def _run_fields(run: Run) -> Record:
     """The fields that a faulted run may inherit. Empty logs are left out, as in format 1, so a twin keeps its id."""
-    own = ("turns", "faults", "fired", "changes", *_LOGS)
+    own = ("turns", "faults", "fired", "changes", "seconds", *_LOGS)
     return {field.name: getattr(run, field.name) for field in fields(run) if field.name not in own} | {
         "info": _fields(run.info),
         "opening": [] if run.info.withheld else [_fields(message) for message in run.opening],

@@ -16,7 +16,7 @@ from agentfault.engine.loading import load_model
 
 def prepare(study: Study, limit: int | None = None) -> tuple[Outline | None, Progress]:
     """Plan the study, or `limit` of its tasks, and match it to its folder. This writes nothing."""
-    settings, designs = Settings(**study.settings.given()), Designs(study.designs())
+    settings, designs = Settings(**study.settings.given(), timed=study.timed), Designs(study.designs())
     cases = study_cases(study.tasks, limit)
     check_size(len(cases), study.clean_runs + sum(designs.counts().values()))
     model = None if study.model.hosted else outline(study.model.source())
