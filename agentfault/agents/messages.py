@@ -22,6 +22,12 @@ from agentfault.records import Call, Turn
 
 _RAW = "agentfault_raw"
 _ERROR_PREFIX = "Error: "
+_CUT: dict[str, StopReason] = {
+    "max_tokens": "max_tokens",
+    "length": "max_tokens",
+    "context": "model_length",
+    "content_filter": "content_filter",
+}
 
 
 def call_id(turn: int, call: int) -> str:
@@ -82,10 +88,9 @@ def assistant_message(
 
 def model_output(model: str, turn: Turn, message: ChatMessageAssistant) -> ModelOutput:
     ended: StopReason = "tool_calls" if turn.calls else "stop"
-    reasons: dict[str, StopReason] = {"stop": ended, "max_tokens": "max_tokens", "context": "model_length"}
     read, written = turn.input_tokens, len(turn.token_ids)
     return ModelOutput(
         model=model,
-        choices=[ChatCompletionChoice(message=message, stop_reason=reasons[turn.stop_reason])],
+        choices=[ChatCompletionChoice(message=message, stop_reason=_CUT.get(turn.stop_reason, ended))],
         usage=ModelUsage(input_tokens=read, output_tokens=written, total_tokens=read + written),
     )
