@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agentfault.agents.running import run_agent as run_agent
+    from agentfault.analysis.diagnosis import diagnose as diagnose
     from agentfault.analysis.tracing import Trace as Trace
     from agentfault.analysis.tracing import trace as trace
     from agentfault.campaigns.designs import Stratum as Stratum
@@ -28,24 +29,42 @@ if TYPE_CHECKING:
     from agentfault.campaigns.running import run_campaign as run_campaign
     from agentfault.engine.loading import load_model as load_model
     from agentfault.engine.model import Model as Model
+    from agentfault.faults.api import ApiFault as ApiFault
+    from agentfault.faults.biterrors import BitErrors as BitErrors
     from agentfault.faults.bitflip import BitFlip as BitFlip
+    from agentfault.faults.bitflip import StuckAt as StuckAt
     from agentfault.faults.sampling import sample_faults as sample_faults
     from agentfault.faults.scope import inject as inject
+    from agentfault.faults.team import TeamFault as TeamFault
+    from agentfault.faults.tool import ToolFault as ToolFault
+    from agentfault.faults.transient import ActivationFlip as ActivationFlip
+    from agentfault.faults.transient import CacheFlip as CacheFlip
     from agentfault.records import Run as Run
+    from agentfault.server.serving import serve as serve
     from agentfault.tasks.custom import make_task as make_task
     from agentfault.tasks.registry import list_tasks as list_tasks
+    from agentfault.widgets.entry import explore as explore
 
 # Torch's threads otherwise spin while they wait for each other, which slows decoding tenfold once another program
 # takes a core. Torch reads this as it loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 _HOMES = {
+    "ActivationFlip": "faults.transient",
+    "ApiFault": "faults.api",
+    "BitErrors": "faults.biterrors",
     "BitFlip": "faults.bitflip",
+    "CacheFlip": "faults.transient",
     "Model": "engine.model",
     "Results": "campaigns.results",
     "Run": "records",
     "Stratum": "campaigns.designs",
+    "StuckAt": "faults.bitflip",
+    "TeamFault": "faults.team",
+    "ToolFault": "faults.tool",
     "Trace": "analysis.tracing",
+    "diagnose": "analysis.diagnosis",
+    "explore": "widgets.entry",
     "inject": "faults.scope",
     "list_tasks": "tasks.registry",
     "load_model": "engine.loading",
@@ -55,6 +74,7 @@ _HOMES = {
     "run_agent": "agents.running",
     "run_campaign": "campaigns.running",
     "sample_faults": "faults.sampling",
+    "serve": "server.serving",
     "sweep": "campaigns.designs",
     "trace": "analysis.tracing",
 }
