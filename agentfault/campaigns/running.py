@@ -50,8 +50,8 @@ def run_campaign(
         results.outcomes()
 
     `faults` is a count of fresh faults a task, or a list that may hold faults to replay on each task, tuples of faults
-    that act together, a count, and designs (`Stratum`, `sweep`, `placebo`). `seed` draws the faults, and each drawn
-    one flips `n_bits` bits. `clean_runs` repeats the clean run over that many run seeds.
+    that act together, a count, and designs (`Stratum`, `Condition`, `sweep`, `placebo`). `seed` draws the faults, and
+    each drawn one flips `n_bits` bits. `clean_runs` repeats the clean run over that many run seeds.
 
     With `out`, each run is on disk as it finishes, and the same call goes on where an interrupted one stopped. More
     faults or tasks extend the study. With the `address` of a running Ray cluster, its workers do the runs. The other

@@ -17,7 +17,7 @@ from agentfault.records import Run
 
 FORMAT = 2
 HEADER = "study.json"
-DESIGNS = ("clean", "fresh", "stratum", "replay", "sweep", "placebo", "guarded")
+DESIGNS = ("clean", "fresh", "stratum", "replay", "sweep", "placebo", "guarded", "condition")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Entry:
     stratum: str | None
     weight: float
     run: Run
+    condition: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,17 @@ def read_store(folder: str | PathLike[str]) -> Stored:
 
     # Read again: a running campaign may have added a stratum, which it declares before its first run.
     header = read_header(folder)
-    draws = Counter((task, stratum) for (task, _, stratum, *_), _ in found.values() if stratum)
+    draws = Counter((task, stratum) for (task, at, stratum, *_), _ in found.values() if DESIGNS[at] == "stratum")
     totals = Counter(task for task, _ in draws.elements())
     entries = []
-    for (task, index, stratum, _, run_id, twin_id), run in sorted(found.values(), key=lambda item: item[0][:5]):
-        weight = 1.0 if DESIGNS[index] == "fresh" else math.nan
+    for (task, index, name, _, run_id, twin_id), run in sorted(found.values(), key=lambda item: item[0][:5]):
+        design = DESIGNS[index]
+        weight = 1.0 if design == "fresh" else math.nan
+        stratum, condition = (None, name) if design == "condition" else (name or None, None)
         if stratum:
             with intact(str(folder / HEADER)):
                 weight = header["strata"][stratum]["share"] * totals[task] / draws[task, stratum]
-        entries.append(Entry(run_id, twin_id, DESIGNS[index], stratum or None, weight, run))
+        entries.append(Entry(run_id, twin_id, design, stratum, weight, run, condition))
     return Stored(header, entries)
 
 
