@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from agentfault.analysis.diagnosis import diagnose as diagnose
     from agentfault.analysis.tracing import Trace as Trace
     from agentfault.analysis.tracing import trace as trace
+    from agentfault.campaigns.designs import Condition as Condition
     from agentfault.campaigns.designs import Stratum as Stratum
     from agentfault.campaigns.designs import placebo as placebo
     from agentfault.campaigns.designs import sweep as sweep
@@ -55,6 +56,7 @@ _HOMES = {
     "BitErrors": "faults.biterrors",
     "BitFlip": "faults.bitflip",
     "CacheFlip": "faults.transient",
+    "Condition": "campaigns.designs",
     "Model": "engine.model",
     "Results": "campaigns.results",
     "Run": "records",
