@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 DENSE_FAMILIES = ("gpt2", "granite", "granitemoehybrid", "llama", "qwen2", "qwen3")
 """Model types whose attention is plain causal attention, and for which the shortcuts are tested."""
@@ -11,6 +12,23 @@ DENSE_FAMILIES = ("gpt2", "granite", "granitemoehybrid", "llama", "qwen2", "qwen
 def decoder_blocks(module: Any) -> nn.ModuleList:
     n_layers = module.config.get_text_config().num_hidden_layers
     return next(part for part in module.modules() if isinstance(part, nn.ModuleList) and len(part) == n_layers)
+
+
+def linear_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    return {name: layer for name, layer in module.named_modules(prefix=prefix) if type(layer) in (nn.Linear, Conv1D)}
+
+
+def watched(module: Any) -> list[str]:
+    """The modules whose outputs a `Watch` measures and clips: each block's linear layers, and then that block.
+
+    A routed expert is left out, since it sees only some of the positions.
+    """
+    blocks = decoder_blocks(module)
+    path = next(name for name, part in module.named_modules() if part is blocks)
+    names = (
+        name for at, block in enumerate(blocks) for name in (*linear_layers(block, f"{path}.{at}"), f"{path}.{at}")
+    )
+    return [name for name in names if ".experts." not in name]
 
 
 def context_length(module: Any) -> int:

@@ -18,14 +18,16 @@ class Watch:
     """What guards ask of the engine for one reply. None of it depends on which faults are in force.
 
     `stop` is shown the reply after each token, and ends it there with the stop reason "guard" by returning True.
-    With `peaks`, the reply has the largest magnitude in each block's output. `clip` has a bound for each block, to
-    which its output is clamped after the peak is taken. With `afresh`, the whole prompt is read again, so
+    With `peaks`, the reply has the largest magnitude at each place of `architectures.watched()`. `clip` has a bound
+    for each place, and a value that is not within it becomes 0 after the peak is taken. Position 0 has far larger
+    values than any other, so only `clip_first` bounds it. With `afresh`, the whole prompt is read again, so
     nothing that was computed under an earlier fault is kept.
     """
 
     stop: Callable[[list[int]], bool] | None = None
     peaks: bool = False
     clip: tuple[float, ...] | None = None
+    clip_first: tuple[float, ...] | None = None
     afresh: bool = False
 
 

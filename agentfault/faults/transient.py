@@ -1,0 +1,203 @@
+"""Faults that strike once, in a value that the model has computed."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from agentfault.bits import FORMATS, get_format
+from agentfault.errors import checks_keywords, unknown, whole_number
+from agentfault.faults.base import Fault, agent_name
+from agentfault.faults.shapes import attention_shape, text_config
+
+PARTS = ("key", "value")
+
+Numbers = int | Iterable[int]
+Pick = Callable[[int], int]
+"""Gives a random number below the one that it is given."""
+
+
+def _numbers(name: str, values: Numbers, high: int | None = None) -> tuple[int, ...]:
+    listed = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    return tuple(whole_number(name, value, high=high) for value in listed)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Transient(Fault):
+    """Flips `bits` of one number in block `layer`, once in a run, while `token` of an agent's `turn` is computed."""
+
+    level = "hardware"
+
+    layer: int
+    bits: tuple[int, ...]
+    turn: int
+    token: int
+    format: str | None
+    agent: str | None
+
+    def _fill(self, layer: int, bits: Numbers, turn: int, token: int, format: object, agent: str | None) -> None:
+        form = None if format is None else get_format(format)
+        hit = sorted(_numbers("A bit", bits, high=(form or FORMATS["float32"]).width - 1))
+        if not hit:
+            raise ValueError("bits is empty. Name at least one, such as bits=(14,).")
+        if len(set(hit)) < len(hit):
+            raise ValueError(f"bits={tuple(hit)} repeats a bit, which would flip it back. Name each bit once.")
+        vars(self).update(layer=whole_number("layer", layer), bits=tuple(hit), format=form and form.name)
+        vars(self).update(turn=whole_number("turn", turn), token=whole_number("token", token), agent=agent_name(agent))
+
+    def resolved(self, module: Any) -> Self:
+        """This fault, checked against a transformers model, with the format of that model's arithmetic."""
+        whole_number("layer", self.layer, high=text_config(module).num_hidden_layers - 1)
+        self._check_site(module)
+        form = get_format(module.dtype)
+        if self.format not in (None, form.name):
+            raise ValueError(
+                f"This fault flips {self.format} bits, but the model computes in {form.name}. "
+                f"Load the model with dtype={self.format!r}."
+            )
+        return replace(self, format=form.name)
+
+    @classmethod
+    def draw(
+        cls,
+        model: Any,
+        *key: int | str,
+        n_bits: int = 2,
+        layers: Numbers | None = None,
+        bits: Numbers | None = None,
+        include_bits: Numbers | None = None,
+        turns: int = 1,
+        tokens: int = 16,
+    ) -> Self:
+        """The random fault for a `key`, such as a seed. It strikes in the first `tokens` of the first `turns`.
+
+        Every place and moment is as likely as any other. The other keywords are those of `sample_faults`.
+        """
+        module = getattr(model, "module", model)
+        n_layers, form = text_config(module).num_hidden_layers, get_format(module.dtype)
+        blocks = sorted(set(_numbers("A layer", range(n_layers) if layers is None else layers, n_layers - 1)))
+        if not blocks:
+            raise ValueError(f"layers is empty. Name at least one, from 0 to {n_layers - 1}.")
+        hit = sorted(set(_numbers("A bit", () if include_bits is None else include_bits, form.width - 1)))
+        free = sorted(set(_numbers("A bit", range(form.width) if bits is None else bits, form.width - 1)) - set(hit))
+        n_bits = whole_number("n_bits", n_bits, max(len(hit), 1), len(hit) + len(free))
+        chance = int.from_bytes(hashlib.sha512(json.dumps([cls.__name__, *key]).encode()).digest())
+
+        def pick(n: int) -> int:
+            nonlocal chance
+            chance, picked = divmod(chance, n)
+            return picked
+
+        site = {"layer": blocks[pick(len(blocks))], **cls._draw_site(module, pick)}
+        site |= {"turn": pick(whole_number("turns", turns, 1)), "token": pick(whole_number("tokens", tokens, 1))}
+        hit += [free.pop(pick(len(free))) for _ in range(n_bits - len(hit))]
+        arguments: dict[str, Any] = {**site, "bits": hit, "format": form.name}
+        return cls(**arguments)
+
+    def _check_site(self, module: Any) -> None:
+        raise NotImplementedError
+
+    @staticmethod
+    def _draw_site(module: Any, pick: Pick) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ActivationFlip(Transient):
+    """Flips `bits` of feature `index` in the output of block `layer`, in the step that gives one token.
+
+        ActivationFlip(10, 57, bits=14, turn=1, token=5)
+
+    `turn` counts the turns of an agent, and `token` those of its reply, both from 0. Token 0 is computed at the
+    prompt's last position. The bits are those of the arithmetic's `format`. It strikes once in a run, and the cache
+    keeps what was computed from the flipped value.
+    """
+
+    module = "block output"
+
+    index: int
+
+    @checks_keywords
+    def __init__(
+        self,
+        layer: int,
+        index: int,
+        bits: Numbers,
+        *,
+        turn: int = 0,
+        token: int = 0,
+        format: object = None,
+        agent: str | None = None,
+    ) -> None:
+        self._fill(layer, bits, turn, token, format, agent)
+        vars(self).update(index=whole_number("index", index))
+
+    def _check_site(self, module: Any) -> None:
+        whole_number("index", self.index, high=text_config(module).hidden_size - 1)
+
+    @staticmethod
+    def _draw_site(module: Any, pick: Pick) -> dict[str, Any]:
+        return {"index": pick(text_config(module).hidden_size)}
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class CacheFlip(Transient):
+    """Flips `bits` of one cached "key" or "value" of block `layer`, just before the step that gives one token.
+
+        CacheFlip(10, "value", (2, 57), bits=14, position=-1, turn=1, token=5)
+
+    `index` is (key head, feature). `position` counts from the start of the prompt, or back from the newest entry at
+    -1; a fraction from 0 to 1 is that far through the cache. The entry stays flipped for as long as the cache keeps
+    it. The other arguments are those of `ActivationFlip`.
+    """
+
+    part: str
+    index: tuple[int, ...]
+    position: int | float
+
+    @checks_keywords
+    def __init__(
+        self,
+        layer: int,
+        part: str,
+        index: Iterable[int],
+        bits: Numbers,
+        *,
+        position: int | float = -1,
+        turn: int = 0,
+        token: int = 0,
+        format: object = None,
+        agent: str | None = None,
+    ) -> None:
+        self._fill(layer, bits, turn, token, format, agent)
+        if part not in PARTS:
+            raise unknown("part of the cache", part, PARTS)
+        if len(numbers := _numbers("An index", index)) != 2:
+            raise ValueError(f"index is (key head, feature), such as (2, 57), not {index!r:.200}.")
+        if isinstance(position, float) and not 0 <= position < 1:
+            raise ValueError(f"position is {position}. A fraction must be from 0 to below 1; the newest entry is -1.")
+        position = (
+            (float(position) or 0) if isinstance(position, float) else whole_number("position", position, -(2**63))
+        )
+        vars(self).update(part=part, index=numbers, position=position)
+
+    @property
+    def module(self) -> str:
+        return f"cached {self.part}"
+
+    def entry(self, length: int) -> int | None:
+        """The position that this fault hits in a cache of `length` entries, or None if there is no such entry."""
+        at = math.floor(self.position * length) if isinstance(self.position, float) else self.position
+        return at % length if -length <= at < length else None
+
+    def _check_site(self, module: Any) -> None:
+        _, key_heads, head_size = attention_shape(module)
+        whole_number("The key head in index", self.index[0], high=key_heads - 1)
+        whole_number("The feature in index", self.index[1], high=head_size - 1)
+
+    @staticmethod
+    def _draw_site(module: Any, pick: Pick) -> dict[str, Any]:
+        _, key_heads, head_size = attention_shape(module)
+        return {"part": PARTS[pick(2)], "index": (pick(key_heads), pick(head_size)), "position": pick(10**6) / 10**6}
