@@ -1,10 +1,13 @@
 """Where two runs part: in their tokens, their calls and their environments."""
 
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from typing import Any
 
 from agentfault.records import Call, Candidates, Run, Turn
+from agentfault.views.markup import shared_length
+
+EXCERPT = 40
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,9 @@ class Divergence:
     """The first token that differs, at position `token` of turn `turn`, both counted from 0.
 
     `clean` and `faulty` are its text in each run, or None where that run had already ended.
+
+    If the replies differ only as `delivered`, because a fault rewrote one or the model gives no tokens, `clean` and
+    `faulty` are the text from the first differing character, and `token` is where that falls in the clean reply.
     """
 
     turn: int
@@ -20,6 +26,7 @@ class Divergence:
     faulty: str | None
     clean_top: Candidates
     faulty_top: Candidates
+    delivered: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,11 +50,22 @@ class EnvironmentDifference:
 
 def first_divergence(clean: Run, faulty: Run) -> Divergence | None:
     for number, (a, b) in enumerate(zip_longest(clean.turns, faulty.turns, fillvalue=Turn("", (), ""))):
-        for token, (x, y) in enumerate(zip_longest(a.token_ids, b.token_ids)):
+        written = all(turn.token_ids or not turn.text for turn in (a, b))
+        for token, (x, y) in enumerate(zip_longest(a.token_ids, b.token_ids) if written else ()):
             if x != y:
                 ours, theirs = (turn.pieces[token] if token < len(turn.pieces) else None for turn in (a, b))
                 return Divergence(number, token, ours, theirs, a.top.get(token, ()), b.top.get(token, ()))
+        if _delivered(a) != _delivered(b):
+            same = shared_length(a.text, b.text)
+            ends = accumulate(map(len, a.pieces[:-1]), initial=len(clean.settings.get("reply_prefix", "")))
+            ours, theirs = (turn.text[same : same + EXCERPT] or None for turn in (a, b))
+            return Divergence(number, max(sum(end <= same for end in ends) - 1, 0), ours, theirs, (), (), True)
     return None
+
+
+def _delivered(turn: Turn) -> object:
+    """As text, since NaN in an argument is no change from NaN."""
+    return turn.text, repr(turn.calls), turn.stop_reason
 
 
 def first_call(clean: Run, faulty: Run) -> CallDifference | None:

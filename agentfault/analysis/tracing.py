@@ -1,7 +1,9 @@
 """Follow a fault from its weight to the outcome."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentfault.analysis import differences
@@ -9,10 +11,14 @@ from agentfault.analysis.differences import CallDifference, Divergence, Environm
 from agentfault.analysis.outcomes import classify
 from agentfault.bits import WeightChange
 from agentfault.errors import checks_keywords
+from agentfault.faults.base import Fault
 from agentfault.records import Run
+from agentfault.views.heatmap import Heatmap
+from agentfault.views.page import trace_page
 from agentfault.views.traces import trace_html, trace_text
 
 if TYPE_CHECKING:
+    import numpy as np
     import pandas as pd
     import plotly.graph_objects as go
 
@@ -64,19 +70,17 @@ class Trace:
 
     def figure(self) -> "go.Figure":
         """The heatmap of `layers`."""
-        from agentfault.views.heatmap import layer_heatmap
-
         if self.layers is None:
             raise ValueError("This trace has no layer distances. Make it with trace(clean, faulty, model=model).")
-        split = self.first_divergence
-        reply_at = len(self.tokens) - len(self.clean.turns[_pictured_turn(self)].token_ids)
-        return layer_heatmap(
-            self.layers.to_numpy(),
-            self.tokens,
-            reply_at=reply_at,
-            divergence_at=reply_at + split.token if split and split.turn < len(self.clean.turns) else None,
-            faulted={at for fault in self.faulty.faults if (at := getattr(fault, "layer", None)) is not None},
-        )
+        return heatmap(
+            self.clean, self.faulty.faults, self.first_divergence, self.layers.to_numpy(), self.tokens
+        ).figure()
+
+    def save_html(self, path: str | PathLike[str]) -> Path:
+        """Write the trace, with its heatmap if it has one, as one page that opens without a network."""
+        file = Path(path).expanduser()
+        file.write_text(trace_page(self), encoding="utf-8")
+        return file
 
     def __repr__(self) -> str:
         return trace_text(self)
@@ -115,18 +119,41 @@ def trace(clean: Run, faulty: Run, *, model: "Model | None" = None) -> Trace:
         differences.first_call(clean, faulty),
         differences.environment(clean, faulty),
     )
-    return found if model is None else _with_layers(found, model)
+    return found if model is None else _measured(found, model)
 
 
-def _pictured_turn(found: Trace) -> int:
+def pictured_turn(clean: Run, split: Divergence | None) -> int:
     """The turn in which the runs part, or else the last."""
-    last = len(found.clean.turns) - 1
-    return min(found.first_divergence.turn, last) if found.first_divergence else last
+    last = len(clean.turns) - 1
+    return min(split.turn, last) if split else last
 
 
-def _with_layers(found: Trace, model: "Model") -> Trace:
+def measure(model: "Model", clean: Run, number: int, faults: Sequence[Fault]) -> tuple["np.ndarray", tuple[str, ...]]:
+    """The layer distances over one turn of the clean run, and the text of its tokens."""
+    turn = clean.turns[number]
+    prompt = turn.prompt_ids
+    reaching = [fault for fault in faults if fault.level == "hardware" and fault.agent in (None, turn.agent)]
+    return model.layer_distances((*prompt, *turn.token_ids), reaching), (*map(model.chat.piece, prompt), *turn.pieces)
+
+
+def heatmap(
+    clean: Run, faults: Sequence[Fault], split: Divergence | None, distances: "np.ndarray", tokens: Sequence[str]
+) -> Heatmap:
+    """The picture of what `measure` gives for the pictured turn."""
+    reply_at = len(tokens) - len(clean.turns[pictured_turn(clean, split)].token_ids)
+    divergence_at = reply_at + split.token if split and split.turn < len(clean.turns) else None
+    faulted = {at for fault in faults if (at := getattr(fault, "layer", None)) is not None}
+    return Heatmap(distances, tokens, reply_at, divergence_at, faulted)
+
+
+def with_layers(found: Trace, distances: "np.ndarray", tokens: Sequence[str]) -> Trace:
     import pandas as pd
 
+    layers = pd.DataFrame(distances).rename_axis(index="layer", columns="token")
+    return replace(found, layers=layers, tokens=tuple(tokens))
+
+
+def _measured(found: Trace, model: "Model") -> Trace:
     if not hasattr(model, "layer_distances"):
         raise TypeError(f"model must be what load_model() returns, not a {type(model).__name__}.")
     if unlike := _unlike(found.clean.numerics, model.numerics(), "in the runs", "in the model"):
@@ -136,11 +163,8 @@ def _with_layers(found: Trace, model: "Model") -> Trace:
         )
     if not found.clean.turns:
         raise ValueError("The clean run has no turn, so there are no tokens to measure at. Leave out model=.")
-    turn = found.clean.turns[_pictured_turn(found)]
-    prompt = turn.prompt_ids
-    layers = pd.DataFrame(model.layer_distances((*prompt, *turn.token_ids), found.faulty.faults))
-    tokens = (*map(model.chat.piece, prompt), *turn.pieces)
-    return replace(found, layers=layers.rename_axis(index="layer", columns="token"), tokens=tokens)
+    number = pictured_turn(found.clean, found.first_divergence)
+    return with_layers(found, *measure(model, found.clean, number, found.faulty.faults))
 
 
 def _check_twins(clean: Run, faulty: Run) -> None:

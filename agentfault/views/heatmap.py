@@ -2,136 +2,155 @@
 
 import html
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import plotly.graph_objects as go
 
 from agentfault.views.markup import FAULTY
+
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
 
 LOWEST, HIGHEST = -5, 1
 """The ends of the colour scale, as powers of ten. They are fixed, so that two figures can be compared."""
 
-SINGLE_TOKENS = 44
-POOLED_COLUMNS = 36
-
-_ZERO = "#e6e6e6"
+_ZERO, _MARK = "#e6e6e6", "#ff4fa3"
 _MARKS = (("infinite", np.isinf, "triangle-up"), ("NaN", np.isnan, "x-thin"))
 
 
-def layer_heatmap(
-    distances: np.ndarray, tokens: Sequence[str], *, reply_at: int, divergence_at: int | None, faulted: Collection[int]
-) -> go.Figure:
+@dataclass(frozen=True, eq=False)
+class Heatmap:
     """`distances` is layers by tokens. The tokens around the divergence get a column each, and the rest are pooled."""
-    edges = _edges(len(tokens), reply_at if divergence_at is None else divergence_at)
-    cells = np.maximum.reduceat(distances, edges[:-1], axis=1)  # The largest wins, and NaN wins over all.
-    spans = list(pairwise(edges))
-    names = [f"token {a}: {_label(tokens[a])}" if b - a == 1 else f"tokens {a} to {b - 1}" for a, b in spans]
-    figure = go.Figure(_cells(cells, names))
 
-    ticks = {
-        column: _label(tokens[a]) if b - a == 1 else f"{a}–{b - 1}"
-        for column, (a, b) in enumerate(spans)
-        if b - a == 1 or column % 5 == 0
-    }
-    figure.update_layout(
-        template="none",
-        title={"text": "Distance from the clean run, with both models reading the same tokens", "x": 0.01, "y": 0.97},
-        height=520,
-        margin={"l": 80, "r": 20, "t": 80, "b": 130},
-        font={"size": 12, "color": "#222"},
-        paper_bgcolor="white",
-        plot_bgcolor="white",
-        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": -0.32, "itemclick": False},
-        showlegend=True,
-        xaxis={
-            "title": {"text": "token (a range shows its largest distance)", "standoff": 8},
-            "tickvals": list(ticks),
-            "ticktext": list(ticks.values()),
-            "tickangle": -90,
-            "tickfont": {"size": 9},
-            "range": [-0.5, len(names) - 0.5],
-            "showgrid": False,
-            "zeroline": False,
-            "automargin": False,
-        },
-        yaxis={"title": "layer", "range": [-0.5, len(cells) - 0.5], "showgrid": False, "zeroline": False},
-    )
-    rows = {layer: str(layer) for layer in range(0, len(cells), max(1, len(cells) // 12))}
-    rows |= {layer: f'<b><span style="color:{FAULTY}">fault</span> {layer}</b>' for layer in faulted}
-    figure.update_yaxes(tickvals=list(rows), ticktext=list(rows.values()))
-    for layer in sorted(faulted):
-        figure.add_hrect(layer - 0.5, layer + 0.5, line={"color": FAULTY, "width": 2}, fillcolor="rgba(0,0,0,0)")
-    _boundary(figure, edges, reply_at, "reply starts", "#222", 0)
-    if divergence_at is not None:
-        _boundary(figure, edges, divergence_at, "first differing token", FAULTY, 16)
-    return figure
+    distances: np.ndarray
+    tokens: Sequence[str]
+    reply_at: int
+    divergence_at: int | None
+    faulted: Collection[int]
+
+    def figure(self) -> "go.Figure":
+        import plotly.graph_objects as go
+
+        figure = go.Figure(self._spec(single=44, pooled=36, letters=14, rows=12), layout_template="none")
+        figure.update_layout(
+            title={
+                "text": "Distance from the clean run, with both models reading the same tokens",
+                "x": 0.01,
+                "y": 0.97,
+            },
+            height=520,
+            margin={"l": 80, "r": 20, "t": 80, "b": 130},
+            font={"size": 12, "color": "#222"},
+            paper_bgcolor="white",
+            plot_bgcolor="white",
+            legend={"x": 1, "xanchor": "right", "y": -0.32},
+            xaxis={"title": {"text": "token (a range shows its largest distance)", "standoff": 8}, "tickfont_size": 9},
+            yaxis_title="layer",
+        )
+        return figure.update_traces(colorbar_title="relative<br>distance<br> ", selector=1)
+
+    def panel(self) -> dict[str, Any]:
+        """A small figure as plain JSON data. The second trace's `meta` has each column's last token."""
+        spec = self._spec(single=20, pooled=12, letters=9, rows=4)
+        spec["layout"] |= {"margin": {"l": 58, "r": 0, "t": 32, "b": 66}, "font": {"size": 11}}
+        spec["layout"]["legend"] |= {"x": 1, "y": -0.02, "yanchor": "top", "orientation": "v", "tracegroupgap": 0}
+        for trace in spec["data"][:2]:
+            trace["z"] = np.where(np.isnan(trace["z"]), None, trace["z"]).tolist()
+        return spec
+
+    def _spec(self, *, single: int, pooled: int, letters: int, rows: int) -> dict[str, Any]:
+        focus = self.reply_at if self.divergence_at is None else self.divergence_at
+        edges, tokens = _edges(len(self.tokens), focus, single, pooled), self.tokens
+        cells = np.maximum.reduceat(self.distances, edges[:-1], axis=1)  # The largest wins, and NaN wins over all.
+        spans = list(pairwise(edges))
+        names = [f"token {a}: {_label(tokens[a], 14)}" if b - a == 1 else f"tokens {a} to {b - 1}" for a, b in spans]
+        ticks = {
+            column: _label(tokens[a], letters) if b - a == 1 else f"{a}–{b - 1}"
+            for column, (a, b) in enumerate(spans)
+            if b - a == 1 or column % 5 == 0
+        }
+        step = max(1, len(cells) // rows)
+        layers = {n: str(n) for n in range(0, len(cells), step) if all(abs(n - at) >= step / 2 for at in self.faulted)}
+        layers |= {layer: f'<b><span style="color:{FAULTY}">fault</span> {layer}</b>' for layer in self.faulted}
+        outline = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "line": {"color": FAULTY, "width": 2}}
+        shapes = [outline | {"y0": layer - 0.5, "y1": layer + 0.5} for layer in sorted(self.faulted)]
+        labels = []
+        for token, text, colour, shift in (
+            (self.reply_at, "reply starts", "#888", 0),
+            (self.divergence_at, "first differing token", FAULTY, 15),
+        ):
+            if token is not None:  # A line just before the token. The column to its left is the one that chose it.
+                x = float(np.interp(token, edges, range(len(edges)))) - 0.5
+                line = {"color": colour, "width": 2}
+                shapes.append({"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": line})
+                label = {"x": x, "y": 1, "yref": "paper", "yanchor": "bottom", "yshift": shift, "showarrow": False}
+                labels.append(label | {"text": text} | ({"font": {"color": colour}} if shift else {}))
+        layout = {
+            "legend": {"orientation": "h", "itemclick": False},
+            "showlegend": True,
+            "xaxis": _axis(ticks, len(spans)) | {"tickangle": -90, "automargin": False},
+            "yaxis": _axis(layers, len(cells)),
+            "shapes": shapes,
+            "annotations": labels,
+        }
+        return {"data": _cells(cells, names, [b - 1 for _, b in spans]), "layout": layout}
 
 
-def _edges(count: int, focus: int) -> list[int]:
+def _edges(count: int, focus: int, single: int, pooled: int) -> list[int]:
     """Where each column starts, and where the last ends."""
-    if count <= SINGLE_TOKENS + POOLED_COLUMNS:
+    if count <= single + pooled:
         return list(range(count + 1))
-    start = min(max(focus - SINGLE_TOKENS * 2 // 3, 0), count - SINGLE_TOKENS)
-    width = max(2, -(-(count - SINGLE_TOKENS) // POOLED_COLUMNS))
-    end = start + SINGLE_TOKENS
+    start = min(max(focus - single * 2 // 3, 0), count - single)
+    width = max(2, -(-(count - single) // pooled))
+    end = start + single
     return [*range(0, start, width), *range(start, end), *range(end, count, width), count]
 
 
-def _label(token: str) -> str:
+def _axis(ticks: dict[int, str], count: int) -> dict[str, Any]:
+    labels = {"tickvals": list(ticks), "ticktext": list(ticks.values())}
+    return labels | {"range": [-0.5, count - 0.5], "showgrid": False, "zeroline": False}
+
+
+def _label(token: str, letters: int) -> str:
     """Plotly reads tags, entities and `$` in any text."""
-    return html.escape(repr(token)[1:-1][:14], quote=False).replace("$", "&#36;")
+    return html.escape(repr(token)[1:-1][:letters], quote=False).replace("$", "&#36;")
 
 
-def _cells(cells: np.ndarray, names: list[str]) -> list[go.Heatmap | go.Scatter]:
+def _cells(cells: np.ndarray, names: list[str], last_tokens: list[int]) -> list[dict[str, Any]]:
     measured = np.isfinite(cells) & (cells > 0)
     logs = np.log10(cells, where=measured, out=np.full(cells.shape, np.nan)).clip(LOWEST, HIGHEST)
     powers = range(LOWEST, HIGHEST + 1)
     scale = [f"{'≤ ' * (n == LOWEST)}{'≥ ' * (n == HIGHEST)}10<sup>{n}</sup>" for n in powers]
-    traces = [
-        go.Heatmap(
-            z=np.where(cells == 0, 0, 1).astype(np.int8),
-            zmin=0,
-            zmax=1,
-            colorscale=[[0, _ZERO], [1, "black"]],
-            showscale=False,
-            hoverinfo="skip",
-        ),
-        go.Heatmap(
-            z=logs.astype(np.float32),
-            text=[[f"{name}<br>{value:.2g}" for name, value in zip(names, row, strict=True)] for row in cells],
-            zmin=LOWEST,
-            zmax=HIGHEST,
-            colorscale="Viridis",
-            colorbar={
-                "title": "relative<br>distance<br> ",
-                "tickvals": list(powers),
-                "ticktext": scale,
-                "thickness": 14,
-            },
-            hovertemplate="layer %{y}, %{text}<extra></extra>",
-        ),
-        go.Scatter(
-            x=[None],
-            y=[None],
-            name="exactly 0",
-            mode="markers",
-            marker={"symbol": "square", "color": _ZERO, "size": 12},
-        ),
+    traces: list[dict[str, Any]] = [
+        {
+            "type": "heatmap",
+            "z": np.where(cells == 0, 0, 1).astype(np.int8),
+            "zmin": 0,
+            "zmax": 1,
+            "colorscale": [[0, _ZERO], [1, "black"]],
+            "showscale": False,
+            "hoverinfo": "skip",
+        },
+        {
+            "type": "heatmap",
+            "z": logs.astype(np.float32),
+            "text": [[f"{name}<br>{value:.2g}" for name, value in zip(names, row, strict=True)] for row in cells],
+            "meta": last_tokens,
+            "zmin": LOWEST,
+            "zmax": HIGHEST,
+            "colorscale": "Viridis",
+            "colorbar": {"tickvals": list(powers), "ticktext": scale, "thickness": 14},
+            "hovertemplate": "layer %{y}, %{text}<extra></extra>",
+        },
     ]
+    points = {"type": "scatter", "mode": "markers", "hoverinfo": "skip"}
+    zero = {"symbol": "square", "color": _ZERO, "size": 12}
+    traces.append(points | {"x": [None], "y": [None], "name": "exactly 0", "marker": zero})
     for name, test, symbol in _MARKS:
         layers, columns = np.nonzero(test(cells))
         if len(layers):
-            marker = {"symbol": symbol, "size": 5, "color": "#ff4fa3", "line": {"color": "#ff4fa3", "width": 1}}
-            place = {"x": columns.astype(np.int16), "y": layers.astype(np.int16)}
-            traces.append(go.Scatter(**place, name=name, mode="markers", marker=marker, hoverinfo="skip"))
+            marker = {"symbol": symbol, "size": 5, "color": _MARK, "line": {"color": _MARK, "width": 1}}
+            traces.append(points | {"x": columns.tolist(), "y": layers.tolist(), "name": name, "marker": marker})
     return traces
-
-
-def _boundary(figure: go.Figure, edges: list[int], token: int, text: str, colour: str, shift: int) -> None:
-    """A line just before `token`. The column to its left is the one that chose that token."""
-    x = float(np.interp(token, edges, range(len(edges)))) - 0.5
-    figure.add_vline(x, line={"color": colour, "width": 2})
-    figure.add_annotation(
-        x=x, y=1, yref="paper", yanchor="bottom", yshift=shift, text=text, showarrow=False, font={"color": colour}
-    )

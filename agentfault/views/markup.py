@@ -29,6 +29,11 @@ def capped(text: str, limit: int = TEXT_LIMIT) -> str:
     return f"{text[: limit - tail]} [… {len(text) - limit:,} characters …] {text[-tail:]}"
 
 
+def shared_length(a: str, b: str) -> int:
+    """How many characters two texts share from their start."""
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
 def more(count: int, shown: int) -> list[str]:
     """A line on the items that a view leaves out, if there are any."""
     return [f"and {count - shown:,} more"] if count > shown else []
@@ -47,6 +52,10 @@ def marked(inner: str, colour: str = FAULTY) -> str:
 
 def note(inner: str) -> str:
     return f'<i style="opacity:.75">{inner}</i>'
+
+
+def section(name: str, inner: str) -> str:
+    return f'<div style="margin-top:12px"><b>{name}</b>{inner}</div>'
 
 
 def folded(summary: str, inner: str) -> str:

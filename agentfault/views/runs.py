@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from agentfault.views.happenings import happenings_html, happenings_text
 from agentfault.views.markup import MOST_ROWS, capped, code, folded, more, printable, table
 from agentfault.views.transcripts import (
     Line,
@@ -13,7 +14,7 @@ from agentfault.views.transcripts import (
     shown_turns,
     turn_lines,
 )
-from agentfault.views.weights import changes_html, changes_text
+from agentfault.views.weights import faults_html, faults_text
 
 if TYPE_CHECKING:
     from agentfault.records import Run
@@ -29,7 +30,7 @@ def title(run: "Run") -> str:
 
 
 def run_text(run: "Run") -> str:
-    rows = [*changes_text(run.changes), *lines_text(opening_lines(run))]
+    rows = [*faults_text(run.faults, run.changes), *happenings_text(run), *lines_text(opening_lines(run))]
     for name, lines in _turns(run):
         rows += indented(name, lines_text(lines))
     effects = [printable(f"{path}: {before} → {after}") for path, before, after in _effects(run)]
@@ -39,8 +40,9 @@ def run_text(run: "Run") -> str:
 
 def run_html(run: "Run") -> str:
     parts = [f"<p><b>Run of {code(title(run))}</b><br>{code(_summary(run))}</p>"]
-    if run.changes:
-        parts.append(changes_html(run.changes))
+    if run.faults:
+        parts.append(faults_html(run.faults, run.changes))
+    parts.append(happenings_html(run))
     opening = opening_lines(run)
     parts += [folded("Earlier messages", lines_html(opening[:-1]))] if opening[:-1] else []
     parts += [lines_html(opening[-1:]), table([], [[name, lines_html(lines)] for name, lines in _turns(run)])]

@@ -2,7 +2,21 @@
 
 from typing import TYPE_CHECKING
 
-from agentfault.views.markup import CLEAN, FAULTY, MOST_ROWS, capped, code, folded, marked, more, note, printable, table
+from agentfault.views.happenings import happenings_html, happenings_text
+from agentfault.views.markup import (
+    CLEAN,
+    FAULTY,
+    MOST_ROWS,
+    capped,
+    code,
+    folded,
+    marked,
+    more,
+    note,
+    printable,
+    section,
+    table,
+)
 from agentfault.views.runs import spell_value, title
 from agentfault.views.transcripts import (
     Line,
@@ -16,7 +30,7 @@ from agentfault.views.transcripts import (
     spell_call,
     turn_lines,
 )
-from agentfault.views.weights import changes_html, changes_text
+from agentfault.views.weights import faults_html, faults_text
 
 if TYPE_CHECKING:
     from agentfault.analysis.differences import Divergence
@@ -24,12 +38,13 @@ if TYPE_CHECKING:
     from agentfault.records import Candidates, Run
 
 _SIDES = ("clean", "faulty")
-_HEADS = [f'<b style="color:{colour}">{side}</b>' for side, colour in zip(_SIDES, (CLEAN, FAULTY), strict=True)]
+HEADS = [f'<b style="color:{colour}">{side}</b>' for side, colour in zip(_SIDES, (CLEAN, FAULTY), strict=True)]
 _SAME = "Every token is the same."
 
 
 def trace_text(trace: "Trace") -> str:
-    rows = [printable(trace.evidence).replace("\n", " "), *indented("Weight", changes_text(trace.changes))]
+    rows = [printable(trace.evidence).replace("\n", " ")]
+    rows += indented(_cause(trace), faults_text(trace.faulty.faults, trace.changes)) + happenings_text(trace.faulty)
     if trace.layers is not None:
         rows.append("Layers: {} by {:,} tokens, in .layers and .figure()".format(*trace.layers.shape))
     if split := trace.first_divergence:
@@ -41,45 +56,48 @@ def trace_text(trace: "Trace") -> str:
         calls = (spell_call(made) if made else "(none)" for made in (call.clean, call.faulty))
         rows += indented("First differing call", _sides(*calls))
     rows += lines_text(opening_lines(trace.clean)[-1:])
-    for name, *sides in _parted(trace):
+    for name, *sides in parted(trace):
         for side, lines in zip(_SIDES, sides, strict=True):
             rows += indented(f"{name}, {side}", lines_text(lines))
     for path, before, *after in _environment(trace):
         rows += indented(printable(f"Environment: {path}, before {before}"), _sides(*after))
     rows += more(len(trace.environment), MOST_ROWS)
     rows += indented("Clean → faulty", [printable("{}: {} → {}".format(*row)) for row in _numbers(trace)])
-    return "\n".join(indented(printable(f"Trace of {title(trace.clean)}: {_verdict(trace)}"), rows))
+    return "\n".join(indented(printable(f"Trace of {title(trace.clean)}: {verdict(trace)}"), rows))
 
 
 def trace_html(trace: "Trace") -> str:
     heading = (
-        f"<b>Trace of {code(title(trace.clean))}:</b> {marked(_verdict(trace), FAULTY if trace.harmful else CLEAN)}"
+        f"<b>Trace of {code(title(trace.clean))}:</b> {marked(verdict(trace), FAULTY if trace.harmful else CLEAN)}"
     )
     parts = [f"<p>{heading}<br>{code(trace.evidence)}</p>"]
-    if trace.changes:
-        parts.append(_section("Weight", changes_html(trace.changes)))
+    if trace.faulty.faults:
+        parts.append(section(_cause(trace), faults_html(trace.faulty.faults, trace.changes)))
+    parts.append(happenings_html(trace.faulty))
     if split := trace.first_divergence:
         clean, faulty = (_top_html(*side, colour) for side, colour in zip(_tops(split), (CLEAN, FAULTY), strict=True))
-        parts.append(_section(_place(split), table(_HEADS, [[clean, faulty]], wide=True)))
-    parts.append(_section("Transcripts", _transcripts_html(trace)))
+        parts.append(section(_place(split), table(HEADS, [[clean, faulty]], wide=True)))
+    parts.append(section("Transcripts", _transcripts_html(trace)))
     if trace.environment:
         rows = [list(map(code, row)) for row in _environment(trace)]
-        differing = table(["", "before", *_HEADS], rows, wide=True) + "".join(more(len(trace.environment), MOST_ROWS))
-        parts.append(_section("Environment", differing))
+        differing = table(["", "before", *HEADS], rows, wide=True) + "".join(more(len(trace.environment), MOST_ROWS))
+        parts.append(section("Environment", differing))
     numbers = [[code(name), a, b if a == b else f"<b>{b}</b>"] for name, a, b in _numbers(trace)]
-    parts.append(_section("Scores and cost", table(["", *_HEADS], numbers)))
+    parts.append(section("Scores and cost", table(["", *HEADS], numbers)))
     return f"<div>{''.join(parts)}</div>"
 
 
-def _section(name: str, inner: str) -> str:
-    return f'<div style="margin-top:12px"><b>{name}</b>{inner}</div>'
+def _cause(trace: "Trace") -> str:
+    return "Weight" if len(trace.changes) == len(trace.faulty.faults) else "Fault"
 
 
-def _verdict(trace: "Trace") -> str:
+def verdict(trace: "Trace") -> str:
     return trace.outcome + (", harmful" if trace.harmful else "")
 
 
 def _place(split: "Divergence") -> str:
+    if split.delivered:
+        return f"First differing reply, as delivered: turn {split.turn}"
     return f"First differing token: turn {split.turn}, token {split.token}"
 
 
@@ -103,18 +121,17 @@ def _top_html(chosen: str | None, top: "Candidates", colour: str) -> str:
     return wrote + table([], rows)
 
 
-def _shared_turns(trace: "Trace") -> int:
+def shared_turns(trace: "Trace") -> int:
     """How many turns are the same in both runs, tool results included."""
     pairs = list(zip(trace.clean.turns, trace.faulty.turns, strict=False))
-    return next(
-        (n for n, (a, b) in enumerate(pairs) if (a.token_ids, a.results) != (b.token_ids, b.results)), len(pairs)
-    )
+    pairs = pairs[: trace.first_divergence.turn] if trace.first_divergence else pairs
+    return next((n for n, (a, b) in enumerate(pairs) if (a.agent, a.results) != (b.agent, b.results)), len(pairs))
 
 
-def _parted(trace: "Trace") -> list[tuple[str, list[Line], list[Line]]]:
+def parted(trace: "Trace") -> list[tuple[str, list[Line], list[Line]]]:
     """The turns after the shared ones, as (name, clean lines, faulty lines)."""
     clean, faulty = trace.clean, trace.faulty
-    numbers, rest = shown_turns(range(_shared_turns(trace), max(len(clean.turns), len(faulty.turns))))
+    numbers, rest = shown_turns(range(shared_turns(trace), max(len(clean.turns), len(faulty.turns))))
     rows = [(f"Turn {n}", _turn(trace, clean, faulty, n), _turn(trace, faulty, clean, n)) for n in numbers]
     endings = rest + ending_lines(clean), rest + ending_lines(faulty)
     return [*rows, ("End", *endings)] if any(endings) else rows
@@ -126,12 +143,13 @@ def _turn(trace: "Trace", run: "Run", other: "Run", number: int) -> list[Line]:
     reply, split = None, trace.first_divergence
     if split and split.turn == number:
         theirs = other.turns[number].text if number < len(other.turns) else ""
-        reply = marked_reply(run.turns[number], split.token, prefix=run.settings.get("reply_prefix", ""), other=theirs)
+        token = None if split.delivered else split.token
+        reply = marked_reply(run.turns[number], token, prefix=run.settings.get("reply_prefix", ""), other=theirs)
     return turn_lines(run, number, reply=reply, marked_call=trace.first_call.index if trace.first_call else None)
 
 
 def _transcripts_html(trace: "Trace") -> str:
-    opening, count = opening_lines(trace.clean), _shared_turns(trace)
+    opening, count = opening_lines(trace.clean), shared_turns(trace)
     parts = [lines_html(opening[-1:])]
     numbers, rest = shown_turns(range(count))
     if shared := opening[:-1] + [line for number in numbers for line in turn_lines(trace.clean, number)] + rest:
@@ -141,9 +159,9 @@ def _transcripts_html(trace: "Trace") -> str:
         parts.append(f"<div>{_SAME}</div>")
     rows = [
         [f"<b>{name}</b>{lines_html(lines, colour)}" if lines else "" for lines, colour in ((a, CLEAN), (b, FAULTY))]
-        for name, a, b in _parted(trace)
+        for name, a, b in parted(trace)
     ]
-    return "".join(parts) + (table(_HEADS, rows, wide=True) if rows else "")
+    return "".join(parts) + (table(HEADS, rows, wide=True) if rows else "")
 
 
 def _environment(trace: "Trace") -> list[list[str]]:

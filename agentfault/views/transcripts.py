@@ -2,16 +2,20 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
-from agentfault.views.markup import FAULTY, TEXT_LIMIT, capped, code, marked, note, printable
+from agentfault.views.markup import FAULTY, TEXT_LIMIT, capped, code, marked, note, printable, shared_length
 
 if TYPE_CHECKING:
     from agentfault.records import Call, Run, Turn
 
 MOST_TURNS = 20
 MOST_CALLS = 6
+_STOPS = {
+    "guard": "cut off by a guard after {:,} tokens",
+    "length": "reported as cut off",
+    "content_filter": "reported as withheld by a content filter",
+}
 WITHHELD = "The prompt and the gold answer are withheld: this task's data may not be stored with a run."
 
 
@@ -42,9 +46,10 @@ def spell_call(call: "Call") -> str:
 def turn_lines(run: "Run", number: int, *, reply: Line | None = None, marked_call: int | None = None) -> list[Line]:
     """A reply, its calls and their results. `marked_call` counts from the run's first call."""
     turn = run.turns[number]
-    lines = [reply or Line("reply", capped(turn.text))]
+    lines = [Line("agent", capped(turn.agent, 100))] if run.settings.get("team") else []
+    lines.append(reply or Line("reply", capped(turn.text)))
     if turn.stop_reason != "stop":
-        lines.append(Line(f"cut off after {len(turn.token_ids):,} tokens"))
+        lines.append(Line(_STOPS.get(turn.stop_reason, "cut off after {:,} tokens").format(len(turn.token_ids))))
     if turn.nonfinite_at is not None:
         lines.append(Line(f"NaN or infinite logits at token {turn.nonfinite_at}"))
     earlier = sum(len(before.calls) for before in run.turns[:number])
@@ -55,16 +60,23 @@ def turn_lines(run: "Run", number: int, *, reply: Line | None = None, marked_cal
             result = turn.results[place]
             label = {None: "result", "tool_error": "failed"}.get(result.failure, "malformed")
             lines.append(Line(label, capped(result.text.strip(), 300)))
+            if result.executions != 1:
+                lines.append(Line(f"the tool really ran {result.executions:,} times"))
     if len(turn.calls) > MOST_CALLS:
         lines.append(Line(f"and {len(turn.calls) - MOST_CALLS:,} more calls"))
     return lines
 
 
-def marked_reply(turn: "Turn", token: int, *, prefix: str, other: str) -> Line:
-    """The reply with one token marked. `prefix` began the reply, and `other` is the twin's text."""
-    before, piece = prefix + "".join(turn.pieces[:token]), "".join(turn.pieces[token : token + 1])
-    if not turn.text.startswith(before + piece):  # The end token, or part of a character.
-        before = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(turn.text, other, strict=False)))
+def marked_reply(turn: "Turn", token: int | None, *, prefix: str, other: str) -> Line:
+    """The reply with one token marked, or without `token` the first character that differs from `other`.
+
+    `prefix` began the reply, and `other` is the twin's text.
+    """
+    before, piece = "", ""
+    if token is not None:
+        before, piece = prefix + "".join(turn.pieces[:token]), "".join(turn.pieces[token : token + 1])
+    if token is None or not turn.text.startswith(before + piece):  # Also the end token, or part of a character.
+        before = turn.text[: shared_length(turn.text, other)]
         piece = turn.text[len(before) : len(before) + 1] or piece
     rest = turn.text[len(before) + len(piece) :]
     shown = piece.replace("\n", "↵\n")

@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 
 import agentfault as af
 from agentfault.analysis.outcomes import OUTCOMES
+from agentfault.analysis.tracing import with_layers
 from agentfault.bits import WeightChange
-from agentfault.records import Effect, Message, TaskInfo
-from agentfault.views.heatmap import HIGHEST, LOWEST, layer_heatmap
+from agentfault.faults.api import ApiFault
+from agentfault.records import Effect, Firing, Intervention, Message, TaskInfo, ToolResult
+from agentfault.views.heatmap import HIGHEST, LOWEST, Heatmap
 from agentfault.views.transcripts import marked_reply
-from tests.builders import CHANGE, DONE, SETTINGS, call, clean_run, faulty_run, run, say
+from tests.builders import CHANGE, DONE, PAY, READ, SETTINGS, call, clean_run, faulty_run, run, say
 
 HOSTILE = "<script>x</script><img src=x onerror=y>$a$ \\(b\\) &lt; \x1b[2J\x9b\r\u202e\ud800"
 OUR_TAGS = {"div", "p", "b", "i", "br", "code", "samp", "mark", "span", "table", "tr", "th", "td", "details", "summary"}
@@ -81,11 +83,64 @@ def test_the_marked_token_is_found_in_the_reply(text, pieces, prefix, other, lin
     assert marked_reply(say(text, pieces=pieces), 1, prefix=prefix, other=other)[1:] == line
 
 
+def views(shown):
+    return repr(shown), "".join(Page(shown).text())
+
+
+@pytest.mark.parametrize("tokens", ["the same", "none in the faulty run", "none"])
+def test_a_reply_that_differs_only_as_delivered_is_the_first_divergence(tokens):
+    bare = {"token_ids": (), "pieces": (), "top": {}}
+    clean = replace(DONE, **bare) if tokens == "none" else DONE
+    faulty = replace(DONE, text="I paid 70 to Acme.", **({} if tokens == "the same" else bare))
+    found = af.trace(run(READ, clean), run(READ, faulty, faulted=True))
+    split = found.first_divergence
+    assert (split.turn, split.token, split.delivered) == (1, 0 if tokens == "none" else 2, True)
+    assert (split.clean, split.faulty) == ("50 to Acme.", "70 to Acme.")
+    assert "I paid ⟦7⟧0" in repr(found) and "get_bill()" not in Page(found).text(outside="details")
+
+
+def test_firings_interventions_and_repeated_executions_are_shown():
+    twice = replace(PAY, results=(ToolResult("Done.", None, PAY.results[0].action, 2),))
+    firing = Firing("id", "fault", "agent", 1, "content", "x" * 900 + "old" + "y" * 900, "x" * 900 + "new" + "y" * 900)
+    retry = Intervention("retry", "agent", 1, "asked again", "HTTP 500")
+    faulty = run(READ, twice, DONE, faulted=True, firings=(firing,), interventions=(retry,))
+    for view in (*views(faulty), *views(af.trace(clean_run(), faulty))):
+        assert all(part in view for part in ("xoldy", "xnewy", "retry: asked again", "HTTP 500", "really ran 2 times"))
+        assert "Did not fire" not in view
+
+
+def test_a_fault_without_a_weight_is_named_and_said_not_to_have_fired():
+    fault = ApiFault("llm_error_single")
+    faulty = clean_run(faults=(fault,))
+    for view in (*views(faulty), *views(af.trace(clean_run(), faulty))):
+        assert "Did not fire" in view and view.count(repr(fault)) == 2
+
+
+def test_a_team_shows_who_wrote_each_turn():
+    team = run(
+        replace(READ, agent="planner"), replace(DONE, agent="coder"), settings=SETTINGS | {"team": {"name": "t"}}
+    )
+    assert "agent: planner" in repr(team) and "agent: coder" in repr(team)
+    assert "agent:" not in repr(clean_run())
+
+
+def test_a_trace_saves_as_one_page_that_fetches_nothing(tmp_path):
+    found = everywhere(HOSTILE)[1]
+    plain = found.save_html(tmp_path / "plain.html").read_text(encoding="utf-8")
+    assert "<script" not in plain and "<img" not in plain and found.outcome in plain
+    tokens = ["</script>"] * 20
+    page = with_layers(found, np.ones((2, 20)), tokens).save_html(str(tmp_path / "a.html")).read_text(encoding="utf-8")
+    assert "Plotly.newPlot" in page and not re.search("<script[^>]* src=", page)
+    assert "</script>" not in page.rpartition("Plotly.newPlot")[2].rpartition("</script>")[0]
+
+
 def everywhere(text):
     """Twins with outside text in every field that can hold it."""
     shared = {"task": text, "opening": (Message(text, text),) * 2, "settings": SETTINGS | {"reply_prefix": text}}
     turns = (call(text, result=text, **{f"x{text}": text}), say(text, pieces=[text]))
     own = {"effects": (Effect(text, text, [text]),), "changes": (replace(CHANGE, parameter=text),)}
+    own |= {"firings": (Firing(text, text, text, 0, text, text, text),)}
+    own |= {"interventions": (Intervention(text, text, 0, text, text),)}
     faulty = run(*turns, faulted=True, scores={text: 0.0}, error=text, limit=text, **shared, **own)
     return faulty, af.trace(run(DONE, scores={text: 1.0}, **shared), faulty)
 
@@ -119,7 +174,7 @@ def test_a_withheld_prompt_is_said_to_be_withheld():
 
 def heatmap(distances, tokens=None, at=0):
     tokens = tokens or ["a"] * distances.shape[1]
-    return layer_heatmap(distances, tokens, reply_at=at, divergence_at=at, faulted={0})
+    return Heatmap(distances, tokens, at, at, {0}).figure()
 
 
 def test_the_heatmap_has_a_fixed_scale_and_its_own_marks():
