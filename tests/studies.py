@@ -16,11 +16,12 @@ class StudyBuilder:
         self.added.append((f"run-{len(self.added)}", run, {}))
         return self.added[-1][:2]
 
-    def faulted(self, twin, run, design="fresh", stratum=None, faults=None):
+    def faulted(self, twin, run, design="fresh", stratum=None, faults=None, fired=None):
         """Add `run` on its twin's task, under a fault of its own unless `faults` are given."""
         number = len(self.added)
         faults = faults or (BitFlip(FAULT.parameter, (number, 0), FAULT.bits, format=FAULT.format),)
-        run = replace(run, task=twin[1].task, info=twin[1].info, settings=twin[1].settings, faults=faults, fired=faults)
+        fired = faults if fired is None else fired
+        run = replace(run, task=twin[1].task, info=twin[1].info, settings=twin[1].settings, faults=faults, fired=fired)
         self.added.append((f"run-{number}", run, {"design": design, "stratum": stratum, "draw": number, "twin": twin}))
 
     def task(self, name, outcomes, **fields):

@@ -24,6 +24,8 @@ def degeneracy(run: Run) -> str | None:
             return f"Turn {number} has NaN or infinite logits at token {turn.nonfinite_at}."
         if symptom := _symptom(turn.token_ids, turn.pieces, turn.text, turn.stop_reason != "stop"):
             return f"Turn {number} {symptom}."
+        if turn.stop_reason == "guard" and any((i.by, i.turn) == ("storm_cutoff", number) for i in run.interventions):
+            return f"Turn {number} repeats itself, and storm_cutoff ended it at {len(turn.token_ids)} tokens."
         if turn.guesses >= max(2, len(turn.token_ids) / 8):
             share = f"{turn.guesses} of its {len(turn.token_ids)} tokens"
             return f"Turn {number} is gibberish: at {share}, no choice had a probability of {GUESS:.0%}."

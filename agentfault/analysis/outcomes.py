@@ -124,7 +124,9 @@ class _Pair:
             self.clean.limit,
             *(turn.stop_reason for turn in self.clean.turns),
         }
-        for limit in (self.faulty.limit, *(turn.stop_reason for turn in self.faulty.turns[-1:])):
+        stops = [turn.stop_reason for turn in self.faulty.turns]
+        # In a team, a guard may stop a reply that is not the last.
+        for limit in (self.faulty.limit, *stops[-1:], "guard" if "guard" in stops else None):
             if limit not in reached:
                 return f"The run was stopped by the {limit} limit, which the twin did not reach."
         return None

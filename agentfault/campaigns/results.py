@@ -1,19 +1,22 @@
-"""A stored study, opened for reading. Needs neither torch nor Inspect."""
+"""A stored study, or a folder of them, opened for reading. Needs neither torch nor Inspect."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from agentfault.analysis.rows import COLUMNS, SCORE, row
 from agentfault.analysis.tables import cost, rates, recovery, scores
-from agentfault.analysis.tables.pairs import By, Study
-from agentfault.campaigns.store import Stored, read_store
+from agentfault.analysis.tables.pairs import By, Study, stack
+from agentfault.campaigns.designs import Names, Numbers
+from agentfault.campaigns.narrowing import listed, narrowed
+from agentfault.campaigns.parts import read_parts, recorded_folder
+from agentfault.campaigns.store import HEADER, Stored, read_store
 from agentfault.errors import checks_keywords, unknown
 from agentfault.records import Message, Run
 from agentfault.tasks.homebench.data import gold_and_prompt
@@ -23,42 +26,70 @@ if TYPE_CHECKING:
     from agentfault.analysis.tracing import Trace
     from agentfault.engine.model import Model
 
-_PLACE = {"run_id": "str", "twin_id": "str", "design": "str", "stratum": "str", "weight": "float64"}
+_PLACE = {"run_id": "str", "twin_id": "str", "design": "str", "stratum": "str", "condition": "str", "weight": "float64"}
 
 
 @checks_keywords
-def load_results(folder: str | PathLike[str] | None = None) -> "Results":
-    """Open the study in `folder`, finished or not.
+def load_results(folder: str | PathLike[str] | None = None, *, recorded: str | None = None) -> "Results":
+    """Open the study in `folder`, finished or not. Without one, open the recorded study that comes with agentfault.
 
-    results = af.load_results("runs/slack")
-    results.outcomes(by="module")
+        results = af.load_results("runs/slack")
+        results.outcomes(by="module")
+
+    A folder of studies opens as one, with a column `part`. `recorded` names another recorded group, such as "teams".
     """
     if folder is None:
-        raise ValueError('This version ships no recorded study. Name a campaign\'s folder: load_results("runs/slack").')
-    if not isinstance(folder, str | PathLike):
+        folder = recorded_folder(recorded)
+    elif recorded is not None:
+        raise ValueError("Name a folder or a `recorded` group, not both.")
+    elif not isinstance(folder, str | PathLike):
         raise TypeError(f"folder must be the path of a campaign's `out`, not {folder!r:.200}.")
-    return Results(Path(folder).expanduser(), read_store(folder))
+    elif not any(Path(folder).expanduser().glob(f"*/{HEADER}")):
+        return Results(Path(folder).expanduser(), read_store(folder))
+    folder = Path(folder).expanduser()
+    return Results(folder, read_store(folder) if (folder / HEADER).is_file() else read_parts(folder))
 
 
 class Results:
     """The runs of a study, and tables of them with 95% intervals. docs/results.md explains every column.
 
-    `runs` has one row a run. Each table keeps the designs apart, and `by` splits it further by columns of `runs`,
-    including any that you add. `provenance` has the model, settings, strata and software of the study.
+    `runs` has one row a run. Each table keeps the parts and the designs apart, and `by` splits it further by columns of
+    `runs`, including any that you add. `provenance` has the model, settings, strata and software of the study, or of
+    each part by its name.
     """
 
-    def __init__(self, folder: Path, stored: Stored) -> None:
+    def __init__(self, folder: Path, stored: Stored | Mapping[str, Stored]) -> None:
         self.folder = folder
-        self.provenance = stored.header
-        self._entries = {entry.run_id: entry for entry in stored.entries}
+        self._in_parts = not isinstance(stored, Stored)
+        parts = {"": stored} if isinstance(stored, Stored) else stored
+        self.provenance = stored.header if isinstance(stored, Stored) else {p: s.header for p, s in stored.items()}
+        self._entries = {entry.run_id: entry for part in parts.values() for entry in part.entries}
+        self._weighted: set[str] = set()
+        self._if_fired = {
+            run_id
+            for run_id, entry in self._entries.items()
+            if entry.run.faults and all(fault.level != "hardware" for fault in entry.run.faults)
+        }
         self._events, rows = {}, []
-        for entry in stored.entries:
+        for part, entry in ((name, entry) for name in parts for entry in parts[name].entries):
             twin = self._stored(entry.twin_id) if entry.twin_id else None
             columns, self._events[entry.run_id] = row(entry.run, twin)
-            rows.append({name: getattr(entry, name) for name in _PLACE} | columns)
-        types = _PLACE | COLUMNS
-        types |= {SCORE + name: "float64" for name in sorted({name for e in stored.entries for name in e.run.scores})}
+            rows.append({"part": part} | {name: getattr(entry, name) for name in _PLACE} | columns)
+        types = ({"part": "str"} if self._in_parts else {}) | _PLACE | COLUMNS
+        named = {name for entry in self._entries.values() for name in entry.run.scores}
+        types |= {SCORE + name: "float64" for name in sorted(named)}
         self.runs = pd.DataFrame({name: pd.Series([r.get(name) for r in rows], dtype=t) for name, t in types.items()})
+
+    @property
+    def parts(self) -> dict[str, "Results"]:
+        """Each part as a study of its own, with the same run ids. A lone study is one part, named as its folder is."""
+        if not self._in_parts:
+            return {self.folder.resolve().name: self}
+        parts = {}
+        for name, header in self.provenance.items():
+            part = parts[name] = self._with(self.runs[self.runs["part"] == name])
+            part.folder, part.provenance, part._in_parts = self.folder / name, header, False
+        return parts
 
     def run(self, run_id: str) -> Run:
         """The stored run, with its transcript. What is withheld is filled in if the data is at hand."""
@@ -100,24 +131,57 @@ class Results:
         for task in named:
             if task not in units:
                 raise unknown("task", task, units)
-        rest = copy(self)
-        rest.runs = self.runs[~self.runs["unit"].isin([units[task] for task in named])].reset_index(drop=True)
-        return rest
+        return self._with(self.runs[~self.runs["unit"].isin([units[task] for task in named])])
+
+    @checks_keywords
+    def narrow(
+        self,
+        *,
+        part: Names = None,
+        suite: Names = None,
+        layer: Numbers = None,
+        module: Names = None,
+        bit: Numbers = None,
+    ) -> "Results":
+        """The faulted runs that match, with the clean, placebo and guarded runs of their tasks.
+
+            results.narrow(part="rare", module="q_proj", layer=range(14), bit=14).outcomes()
+
+        Each keyword takes one value or several. Runs keep their weights, so `weighted` rows give the rate among the
+        uniform draws that match.
+        """
+        parts = self.parts
+        names = list(parts) if part is None else listed(part)
+        for name in names:
+            if name not in parts:
+                raise unknown("part", name, parts)
+        kept = narrowed(self.runs, suite=suite, layer=layer, module=module, bit=bit)
+        found = self._with(kept[kept["part"].isin(names)] if self._in_parts else kept)
+        if self._in_parts:
+            found.provenance = {name: header for name, header in self.provenance.items() if name in names}
+        weighted = (parts[name]._study().design("weighted") for name in names)
+        found._weighted = {run_id for pairs in weighted for run_id in pairs.study.runs["run_id"].iloc[pairs.rows]}
+        return found
+
+    def _with(self, runs: pd.DataFrame) -> "Results":
+        found = copy(self)
+        found.runs = runs.reset_index(drop=True)
+        return found
 
     @checks_keywords
     def outcomes(self, *, by: By = None) -> pd.DataFrame:
         """The rate of each outcome class, over all faulted runs and over those whose task passes clean."""
-        return rates.outcomes(self._study(), by)
+        return self._table(lambda study: rates.outcomes(study, by))
 
     @checks_keywords
     def damage(self, *, by: By = None) -> pd.DataFrame:
         """The rates of harmful runs, silent errors and lost tasks, each tested against the study's placebo faults."""
-        return rates.damage(self._study(), by)
+        return self._table(lambda study: rates.damage(study, by))
 
     @checks_keywords
     def recovery(self, *, by: By = None) -> pd.DataFrame:
         """Visible failures by kind, how many were repaired and how, whatever the run's outcome."""
-        return recovery.recovery(self._study(), self._events, by)
+        return self._table(lambda study: recovery.recovery(study, self._events, by))
 
     @checks_keywords
     def cost(self, *, by: By = None, caps: int | Iterable[int] | None = None) -> pd.DataFrame:
@@ -125,24 +189,35 @@ class Results:
 
         `caps` are limits on the tokens of a reply. The default is the study's `max_tokens`, its half and its quarter.
         """
-        runs = [self._stored(run_id) for run_id in self.runs["run_id"].tolist()]
-        max_tokens = max((run.settings["max_tokens"] for run in runs), default=sys.maxsize)
-        replies = [[len(turn.token_ids) for turn in run.turns] for run in runs]
-        return cost.cost(self._study(), replies, max_tokens, caps, by)
+        chosen = None if caps is None else listed(caps)
+
+        def table(study: Study) -> pd.DataFrame:
+            runs = [self._stored(run_id) for run_id in study.runs["run_id"].tolist()]
+            max_tokens = max((run.settings["max_tokens"] for run in runs), default=sys.maxsize)
+            replies = [[n for turn in run.turns for n in (len(turn.token_ids), turn.extra_output)] for run in runs]
+            return cost.cost(study, replies, max_tokens, chosen, by)
+
+        return self._table(table)
 
     @checks_keywords
     def security(self, *, by: By = None, pool_suites: bool = False) -> pd.DataFrame:
         """Attack success, utility and harmful actions, clean beside faulted, with an exact paired test."""
-        return scores.security(self._study(), by, pool_suites)
+        return self._table(lambda study: scores.security(study, by, pool_suites))
 
     @checks_keywords
     def scores(self, *, by: By = None, pool_suites: bool = False) -> pd.DataFrame:
         """Each suite's own metrics, clean beside faulted, and their spread over the seeds of clean runs."""
-        return scores.scores(self._study(), by, pool_suites)
+        return self._table(lambda study: scores.scores(study, by, pool_suites))
+
+    def _table(self, table: Callable[[Study], pd.DataFrame]) -> pd.DataFrame:
+        if not self._in_parts:
+            return table(self._study())
+        # With no part yet, the table of no runs still gives the columns.
+        return stack({name: table(part._study()) for name, part in self.parts.items() or [("", self)]})
 
     def _study(self) -> Study:
-        strata: dict[str, Any] = self.provenance.get("strata", {})
-        return Study(self.runs, {name: stratum["share"] for name, stratum in strata.items()})
+        shares = {name: stratum["share"] for name, stratum in self.provenance.get("strata", {}).items()}
+        return Study(self.runs, shares, self._weighted, self._if_fired)
 
     def _summary(self) -> dict[str, str]:
         def counted(column: str) -> str:
@@ -150,7 +225,8 @@ class Results:
 
         summary = {
             "folder": str(self.folder),
-            "model": ", ".join(sorted({str(entry.run.numerics.get("model")) for entry in self._entries.values()})),
+            "parts": counted("part") if self._in_parts else "",
+            "model": ", ".join(sorted({str(self._stored(i).numerics.get("model")) for i in self.runs["run_id"]})),
             "tasks": f"{self.runs['task'].nunique():,}",
             "runs": counted("design"),
             "outcomes": counted("outcome"),

@@ -125,9 +125,15 @@ def test_the_reprs_summarise_and_keep_text_as_text(study):
 @pytest.mark.parametrize(
     ("ask", "error", "message"),
     [
-        (lambda r: af.load_results(), ValueError, "no recorded study. Name a campaign's folder"),
+        (lambda r: af.load_results(recorded="../tests"), ValueError, "Unknown recorded group"),
+        (lambda r: af.load_results(r.folder, recorded="teams"), ValueError, "not both"),
         (lambda r: af.load_results(3), TypeError, "folder must be"),
-        (lambda r: af.load_results(r.folder.parent), ValueError, "Did you mean"),
+        (lambda r: af.load_results(r.folder / "none"), ValueError, "holds no study"),
+        (lambda r: r.narrow(part="stdy"), ValueError, "Did you mean 'study'"),
+        (lambda r: r.narrow(module="up_prj"), ValueError, "Did you mean 'mlp.up_proj'"),
+        (lambda r: r.narrow(suite="bnk"), ValueError, "Did you mean 'bank'"),
+        (lambda r: r.narrow(layer="1"), TypeError, "whole number"),
+        (lambda r: r.narrow(bits=14), TypeError, "Did you mean 'bit'"),
         (lambda r: r.run("run-11"), ValueError, "Did you mean 'run-1'"),
         (lambda r: r.run(r.runs["run_id"]), TypeError, "not a Series"),
         (lambda r: r.outcomes(by="layers"), ValueError, "Did you mean 'layer'"),

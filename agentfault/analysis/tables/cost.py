@@ -1,6 +1,6 @@
 """What faults cost in tokens, and which runs the extra tokens come from."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,22 +14,27 @@ Measures = dict[str, Estimate]
 
 
 def cost(
-    study: Study, replies: Sequence[Sequence[int]], max_tokens: int, caps: int | Iterable[int] | None, by: By
+    study: Study, replies: Sequence[Sequence[int]], max_tokens: int, caps: Sequence[int] | None, by: By
 ) -> pd.DataFrame:
-    """`replies` has the length of each reply of each run, and `max_tokens` is the cap that they were made under."""
+    """`replies` has the length of each reply of each run, and `max_tokens` is the cap that they were made under.
+
+    A turn's discarded attempts stand as one more reply, which may be longer than `max_tokens`.
+    """
     if caps is None:
         caps = [cap for cap in (max_tokens // 4, max_tokens // 2, max_tokens) if cap]
-    listed = caps if isinstance(caps, Iterable) and not isinstance(caps, str) else [caps]
-    chosen = sorted({whole_number("A cap", cap, 1, max_tokens) for cap in listed}, reverse=True)
+    chosen = sorted({whole_number("A cap", cap, 1, max_tokens) for cap in caps}, reverse=True)
     if not chosen:
         raise ValueError(f"caps is empty. Name at least one, such as caps=[{max_tokens}].")
-    tokens = {cap: np.array([sum(min(n, cap) for n in lengths) for lengths in replies], dtype=float) for cap in chosen}
+    tokens = {
+        cap: np.array([sum(n if cap == max_tokens else min(n, cap) for n in lengths) for lengths in replies], float)
+        for cap in chosen
+    }
     longest = np.array([max(lengths, default=0) for lengths in replies])
     storms, recoveries = study.having("outcome", "storm"), study.having("outcome", "recovered")
 
     def rows_of(pairs: Pairs) -> Iterator[Row]:
         twins = pairs.distinct_twins()
-        for cap in chosen:
+        for cap in chosen if len(pairs) else ():
             found = _tokens("output_tokens", tokens[cap], pairs, cap)
             if pairs.design != "clean":
                 found |= _sources(found, tokens[cap], pairs, cap, storms[pairs.rows], recoveries[pairs.rows])

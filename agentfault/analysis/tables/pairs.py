@@ -1,8 +1,9 @@
 """Which runs a table may put together, with what weights, and beside which twins."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,22 @@ By = str | Sequence[str] | None
 Row = dict[str, Any]
 Mask = NDArray[np.bool_]
 
-DESIGNS = ("clean", "fresh", "weighted", "stratum", "replay", "sweep", "placebo")
+DESIGNS = ("clean", "fresh", "weighted", "stratum", "replay", "sweep", "condition", "placebo", "guarded")
 """The designs of stored runs, and "weighted": all strata together, weighted back to the uniform rate."""
 
 
 class Study:
-    """The rows of a study's runs, and each stratum's share of uniform draws."""
+    """The rows of a study's runs, and each stratum's share of uniform draws.
 
-    def __init__(self, runs: pd.DataFrame, shares: Mapping[str, float]) -> None:
+    `weighted` names runs whose task had drawn from every stratum before the rows were narrowed. `if_fired` names those
+    that count only if a fault fired.
+    """
+
+    def __init__(
+        self, runs: pd.DataFrame, shares: Mapping[str, float], weighted: Collection[str], if_fired: Collection[str]
+    ) -> None:
         self.runs, self.shares = runs.reset_index(drop=True), shares
+        self._weighted, self._if_fired = (self.runs["run_id"].isin(ids).to_numpy() for ids in (weighted, if_fired))
         self.units = self.runs.groupby(["suite", "unit"]).ngroup().to_numpy()
         self.tasks = pd.factorize(self.runs["task"])[0]
         self.faults = pd.factorize(self.runs["fault"])[0]
@@ -53,7 +61,7 @@ class Study:
         drawn = self.runs.iloc[rows]
         shares = drawn["stratum"].map(self.shares).astype(float) * ~drawn.duplicated(["task", "stratum"])
         covered = np.isclose(shares.groupby(drawn["task"]).transform("sum"), 1, rtol=0, atol=1e-9)
-        return replace(pairs, weights=self.numbers("weight")[rows]).where(covered)
+        return replace(pairs, weights=self.numbers("weight")[rows]).where(covered | self._weighted[rows])
 
     def table(
         self,
@@ -68,17 +76,21 @@ class Study:
         asked = self._checked(by, columns)
         labels = {
             "stratum": self.runs["stratum"].notna().any(),
+            "condition": self.runs["condition"].notna().any(),
             "reply_prefix": (self.runs["reply_prefix"] != "").any(),
             "suite": "suite" in apart,
             "fault": "fault" in apart and self.having("design", "replay").any(),
         }
         keys = list(dict.fromkeys(["design", *(label for label, needed in labels.items() if needed), *asked]))
+        idle = self._if_fired & (self.numbers("fired") == 0)
         found = []
         for name in DESIGNS if clean else DESIGNS[1:]:
             pooled = {"design"} | ({"stratum", "fault"} - {{"replay": "fault"}.get(name, name)} - set(asked))
             for key, pairs in self.design(name).split([key for key in keys if key not in pooled]):
-                found += [{"design": name} | key | row for row in rows_of(pairs)]
-        frame = pd.DataFrame(found, columns=[*keys, *columns])
+                fired = pairs.where(~idle[pairs.rows])
+                rows = list(rows_of(fired)) or ([] if len(fired) else [{"n": 0, "units": 0}])
+                found += [{"design": name} | key | row | {"not_fired": len(pairs) - len(fired)} for row in rows]
+        frame = pd.DataFrame(found, columns=[*keys, *columns, *(["not_fired"] if self._if_fired.any() else [])])
         return frame.astype({key: "Int64" for key in keys if self.runs[key].dtype == "Int64"})
 
     def _checked(self, by: By, taken: Sequence[str]) -> list[str]:
@@ -136,6 +148,20 @@ class Pairs:
         values, order = keys.to_numpy(object), np.argsort(codes, kind="stable")
         for places in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1):
             yield dict(zip(columns, values[places[0]], strict=True)), self.where(places)
+
+
+def stack(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """The same table of several parts as one. A part may lack columns that another has."""
+    columns = ["part"]
+    for table in tables.values():
+        for before, column in pairwise(["part", *table]):
+            if column not in columns:
+                columns.insert(columns.index(before) + 1, column)
+    filled = [table.assign(part=part) for part, table in tables.items() if len(table)]
+    stacked = pd.concat(filled, ignore_index=True).reindex(columns=columns) if filled else pd.DataFrame(columns=columns)
+    return stacked.fillna({"reply_prefix": "", "not_fired": 0}).astype(
+        {"not_fired": int} if "not_fired" in columns else {}
+    )
 
 
 def interval(estimate: Estimate, name: str, prefix: str = "") -> Row:

@@ -1,0 +1,157 @@
+"""One look for every figure and table of the notebooks."""
+
+import html
+import math
+from collections.abc import Mapping
+from itertools import cycle
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from agentfault.stats import Estimate
+from agentfault.views import markup
+from agentfault.views.markup import CLEAN, FAULTY
+
+PAPER = "#555555"
+COLOURS = (FAULTY, "#7b4fa8", "#1b9e77", "#b8860b", "#c2185b", "#00838f", "#6d4c41")
+OUTCOME_COLOURS = {
+    "masked": "#d9d9d9",
+    "benign": "#a6cee3",
+    "recovered": "#1b9e77",
+    "early_stop": "#e6c229",
+    "malformed": "#7b4fa8",
+    "wrong_action": "#c2185b",
+    "storm": FAULTY,
+    "crash": "#222222",
+    "other": "#8c8c8c",
+}
+_RESERVED = {"clean": CLEAN, "paper": PAPER}
+
+
+def label(text: object) -> str:
+    """Outside text as plotly shows it unchanged: neither markup nor maths."""
+    return html.escape(markup.printable(str(text)), quote=False).replace("$", "&#36;")
+
+
+def number(value: float, form: str = ".1%") -> str:
+    """`value` in a format such as ".1%" or ",.0f". The form "points" is a signed difference of rates."""
+    if pd.isna(value):
+        return "–"
+    if math.isinf(value):
+        return "∞" if value > 0 else "−∞"
+    # Rounding first keeps a tie such as 6.25% from depending on a processor's last bit.
+    value = round(float(value), 10) + 0.0
+    return (f"{value * 100:+.1f}" if form == "points" else format(value, form)).replace("-", "−")
+
+
+def spelt(estimate: Estimate, form: str = ".1%") -> str:
+    """An estimate and its interval, as in "12.5% (9.1% to 16.8%)"."""
+    if pd.isna(estimate.value):
+        return "undefined" if estimate.n else "no cases"
+    value, low, high = (number(x, form) for x in (estimate.value, estimate.low, estimate.high))
+    return f"{value}{' points' if form == 'points' else ''} ({low} to {high})"
+
+
+def estimate_in(rows: pd.DataFrame, value: str = "rate", prefix: str = "") -> Estimate:
+    """The estimate in a table of one row, or of none. `prefix` starts its columns `low` and `high`."""
+    if rows.empty:
+        return Estimate()
+    (row,) = rows.to_dict("records")
+    n, units = (int(row.get(prefix + name, row.get(name, 0))) for name in ("n", "units"))
+    return Estimate(row[value], row[f"{prefix}low"], row[f"{prefix}high"], n, units)
+
+
+def with_intervals(rows: pd.DataFrame, value: str = "rate", prefix: str = "", form: str = ".1%") -> list[str]:
+    """`spelt` for each row of a table."""
+    return [spelt(estimate_in(rows.iloc[[place]], value, prefix), form) for place in range(len(rows))]
+
+
+class Shown:
+    """A table for a notebook: every row, no index, and text that stays text."""
+
+    def __init__(self, table: pd.DataFrame) -> None:
+        self.table = table
+
+    def _repr_html_(self) -> str:
+        if self.table.empty:
+            return markup.note("No cases.")
+        rows = [[_cell(value) for value in row] for row in self.table.to_numpy(object)]
+        return markup.table([_cell(name) for name in self.table], rows)
+
+    def __repr__(self) -> str:
+        return "No cases." if self.table.empty else markup.printable(self.table.to_string(index=False))
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value) is True:
+        return "–"
+    text = f"{value:.3g}" if isinstance(value, float) and not value.is_integer() else str(value)
+    return markup.code(text) if set(text) & set("$\\<&\n") or not text.isprintable() else html.escape(text)
+
+
+def styled(figure: go.Figure, title: str, *, x: str = "", y: str = "", height: int = 420) -> go.Figure:
+    """The common layout. A figure with nothing to draw says so."""
+    figure.update_layout(
+        template="none",
+        title={"text": title, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 14}, "font": {"size": 15}},
+        height=height,
+        margin={"l": 20, "r": 30, "t": 80, "b": 50},
+        font={"size": 12, "color": "#222"},
+        paper_bgcolor="white",
+        plot_bgcolor="white",
+        colorway=COLOURS,
+        legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+        xaxis_title_text=x,
+        yaxis_title_text=y,
+    )
+    figure.update_xaxes(automargin=True).update_yaxes(automargin=True)
+    if not figure.data:
+        figure.add_annotation(text="No cases yet", xref="paper", yref="paper", x=0.5, y=0.5, showarrow=False)
+        figure.update_xaxes(visible=False).update_yaxes(visible=False).update_layout(height=160)
+    return figure
+
+
+def interval_plot(series: Mapping[str, Mapping[str, Estimate]], title: str, *, x: str, form: str = ".0%") -> go.Figure:
+    """Estimates as dots with their intervals: {colour's name: {row's name: estimate}}. Each dot is labelled with its n.
+
+    The names "clean" and "paper" have their own colours. `form` is the axis's, in d3's notation.
+    """
+    drawn = {name: {row: e for row, e in rows.items() if math.isfinite(e.value)} for name, rows in series.items()}
+    names = list(dict.fromkeys(row for rows in drawn.values() for row in rows))
+    figure, colours = go.Figure(), cycle(COLOURS)
+    for name, rows in drawn.items():
+        colour = _RESERVED.get(name) or next(colours)
+        if not rows:
+            continue
+        heights = []
+        for row in rows:
+            beside = [other for other in drawn if row in drawn[other]]
+            heights.append(names.index(row) + 0.75 * ((beside.index(name) + 0.5) / len(beside) - 0.5))
+        found = list(rows.values())
+        above, below = [_arm(e.high - e.value) for e in found], [_arm(e.value - e.low) for e in found]
+        figure.add_scatter(
+            name=label(name),
+            x=[e.value for e in found],
+            y=heights,
+            mode="markers",
+            marker={"color": colour, "size": 9, "symbol": "diamond" if name == "paper" else "circle"},
+            error_x={"array": above, "arrayminus": below, "width": 0, "color": colour},
+            hovertemplate=f"%{{x:{form}}}",
+        )
+        for e, height in zip(found, heights, strict=True):
+            if e.n:
+                text = f"n={e.n:,}" + ("" if math.isfinite(e.high - e.low) else ", unbounded")
+                place = {"xref": "paper", "x": 1, "xanchor": "left", "y": height}
+                figure.add_annotation(text=text, showarrow=False, font={"size": 10, "color": colour}, **place)
+    most = max((sum(row in rows for rows in drawn.values()) for row in names), default=0)
+    styled(figure, title, x=x, height=150 + len(names) * max(30, 20 * most))
+    ticks = {"tickvals": list(range(len(names))), "ticktext": [f"{label(name)} " for name in names]}
+    figure.update_yaxes(range=[len(names) - 0.5, -0.5], zeroline=False, showgrid=False, **ticks)
+    for row in range(0, len(names), 2):
+        figure.add_hrect(y0=row - 0.5, y1=row + 0.5, fillcolor="#f4f4f4", line_width=0, layer="below")
+    return figure.update_xaxes(tickformat=form).update_layout(showlegend=len(series) > 1, margin_r=110)
+
+
+def _arm(length: float) -> float | None:
+    return length if math.isfinite(length) else None

@@ -1,0 +1,57 @@
+"""A published result beside ours. A verdict is about our model, and never says that a paper is wrong."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from agentfault.findings.style import spelt
+from agentfault.stats import Estimate
+
+AGREES, DIFFERS, TOO_FEW, NOT_TESTABLE = "agrees", "differs", "too few cases to tell", "not testable on this model"
+
+
+def verdict(ours: Estimate, paper: float | tuple[float, float], *, bound: bool = False, testable: bool = True) -> str:
+    """`paper` is the published effect or its range. For a direction with no size, give (0, inf) or (-inf, 0).
+
+    Ours agrees if its interval excludes zero on the paper's side. Otherwise it differs if it excludes the paper's
+    figure. With `bound`, the claim is that the effect stays within the range, and ours agrees if its interval does.
+    """
+    least, most = paper if isinstance(paper, tuple) else (paper, paper)
+    if not testable:
+        return NOT_TESTABLE
+    if (least <= ours.low and ours.high <= most) if bound else (ours.low > 0 if most > 0 else ours.high < 0):
+        return AGREES
+    return DIFFERS if ours.high < least or ours.low > most else TOO_FEW
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a paper found, in its `source`, and what we measure in one `part` of a study.
+
+    `paper` is the published figure as text, and `expected` the same for `verdict`. `form` formats ours, as `spelt`
+    does. `untestable` says why this model cannot test the claim, if it cannot.
+    """
+
+    source: str
+    finding: str
+    paper: str
+    expected: float | tuple[float, float]
+    part: str
+    ours: Estimate
+    form: str = ".1%"
+    bound: bool = False
+    untestable: str = ""
+
+    @property
+    def verdict(self) -> str:
+        return verdict(self.ours, self.expected, bound=self.bound, testable=not self.untestable)
+
+
+def verdict_table(claims: Iterable[Claim]) -> pd.DataFrame:
+    columns = ["source", "finding", "paper", "ours (95% interval)", "n", "user tasks", "part", "verdict"]
+    rows = []
+    for c in claims:
+        said = f"{c.verdict}: {c.untestable}" if c.untestable else c.verdict
+        rows.append([c.source, c.finding, c.paper, spelt(c.ours, c.form), c.ours.n, c.ours.units, c.part, said])
+    return pd.DataFrame(rows, columns=columns)
