@@ -17,6 +17,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from agentfault.agents.guards.profiling import profile_ranges as profile_ranges
+    from agentfault.agents.guards.protocol import Guard as Guard
     from agentfault.agents.running import run_agent as run_agent
     from agentfault.analysis.diagnosis import diagnose as diagnose
     from agentfault.analysis.tracing import Trace as Trace
@@ -57,6 +59,7 @@ _HOMES = {
     "BitFlip": "faults.bitflip",
     "CacheFlip": "faults.transient",
     "Condition": "campaigns.designs",
+    "Guard": "agents.guards.protocol",
     "Model": "engine.model",
     "Results": "campaigns.results",
     "Run": "records",
@@ -73,6 +76,7 @@ _HOMES = {
     "load_results": "campaigns.results",
     "make_task": "tasks.custom",
     "placebo": "campaigns.designs",
+    "profile_ranges": "agents.guards.profiling",
     "run_agent": "agents.running",
     "run_campaign": "campaigns.running",
     "sample_faults": "faults.sampling",
