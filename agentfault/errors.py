@@ -2,9 +2,10 @@
 
 import difflib
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterable
 from functools import wraps
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, ParamSpec, SupportsInt, TypeVar, cast
 
 P = ParamSpec("P")
@@ -33,6 +34,15 @@ def whole_number(name: str, value: object, low: int = 0, high: int | None = None
     if high is not None and number > high:
         raise ValueError(f"{name} is {number}, and the highest valid value is {high}.")
     return number
+
+
+def finite_number(name: str, value: object, low: float = 0) -> float:
+    """`value` as a float, if it is a finite number from `low` up."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r:.200}.")
+    if not low <= float(value) < math.inf:
+        raise ValueError(f"{name} is {value}, and must be a finite number from {low} up.")
+    return float(value)
 
 
 def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:

@@ -18,7 +18,7 @@ from agentfault.agents.stack import layers_for
 from agentfault.agents.writer import OnTokens
 from agentfault.engine.requests import ContextError
 from agentfault.faults.base import Fault
-from agentfault.records import Message, Turn
+from agentfault.records import Call, Message, Turn
 
 MAX_CALLS = 32
 """The most calls of one reply that are run. A reply with more is the run's last."""
@@ -71,6 +71,7 @@ class Agent:
     opening: tuple[Message, ...] = field(default=(), init=False)
     limit: str | None = field(default=None, init=False)
     failure: Exception | None = field(default=None, init=False)
+    acted: Callable[[Call, Any], bool] = field(default=lambda call, result: True, init=False)
     _started: Counter[str] = field(default_factory=Counter, init=False)
 
     @cached_property
@@ -114,7 +115,7 @@ class Agent:
         self.exchanges.clear()
         self.executions.clear()
         self.opening = ()
-        for name in ("log", "layers", "_write"):
+        for name in ("log", "layers", "_write", "acted"):
             vars(self).pop(name, None)
 
     def stop(self, limit: str) -> NoReturn:
@@ -125,7 +126,7 @@ class Agent:
     async def use_tool(self, id: str, execute: Callable[[], Awaitable[Any]]) -> Any:
         """The result of the call with this id, which `execute` really makes."""
         uses = (
-            ToolUse(exchange.turn.agent, number, index, call)
+            ToolUse(exchange.turn.agent, number, index, call, partial(self.acted, call))
             for number, exchange in self.exchanges.items()
             for index, call in enumerate(exchange.turn.calls)
             if call_id(number, index) == id

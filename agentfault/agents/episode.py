@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -54,6 +55,7 @@ class Episode:
         suite = self.case.suite
         if suite.task.setup:
             state = await chain(suite.task.setup)(state, generate)
+        self.agent.acted = partial(self._acted, state)
         before, started = suite.snapshot(state), time.monotonic()
         try:
             if not state.completed:
@@ -133,6 +135,10 @@ class Episode:
                 results.append(result and replace(result, action=action, executions=executions))
             self._actions += self.case.suite.reply_actions(exchange.content)
             self._turns.append(replace(exchange.turn, results=tuple(filter(None, takewhile(bool, results)))))
+
+    def _acted(self, state: TaskState, call: Call, returned: Any) -> bool:
+        suite = self.case.suite
+        return not suite.failed(call, _text_of(returned)) and suite.action(call, sample_state() or state) is not None
 
     def _executions(self, call: Call, returned: list[Any] | None, result: ToolResult | None) -> int:
         """How often a call did its work. Where it passed through layers, the agent may have been told otherwise."""

@@ -42,13 +42,14 @@ class Ask:
 class Answer:
     """A turn whose results are not known yet, with its text outside calls and thinking.
 
-    `peaks` has the largest magnitude in each block's output, if `Ask.watch` asked for it.
+    `peaks` and `first_peaks` are those of the engine's `Reply`, if `Ask.watch` asked for them.
     """
 
     turn: Turn
     content: str
     reasoning: str = ""
     peaks: tuple[float, ...] = ()
+    first_peaks: tuple[float, ...] = ()
 
     def rewritten(self, content: str, calls: Sequence[Call], stop_reason: StopReason | None = None) -> "Answer":
         """This answer as it is delivered. Its tokens stay those that the model wrote."""
@@ -60,12 +61,16 @@ class Answer:
 
 @dataclass(frozen=True)
 class ToolUse:
-    """A valid call that is about to execute: the `index`th of the run's turn `number`."""
+    """A valid call that is about to execute: the `index`th of the run's turn `number`.
+
+    `acted(result)` says whether the call changed the world when it returned that.
+    """
 
     agent: str
     number: int
     index: int
     call: Call
+    acted: Callable[[Any], bool] = field(default=lambda result: True, compare=False)
 
 
 Asking = Callable[[Ask], Awaitable[Answer]]

@@ -66,6 +66,10 @@ def run_jobs(
 
     def run_chunk(chunk: list[Job]) -> None:
         faults = [resolve(module, job.faults) if module else refuse_hardware(model.name, job.faults) for job in chunk]
+        for guards in {id(job.settings.guards): job.settings.guards for job in chunk if job.settings.guards}.values():
+            from agentfault.agents.guards import check_guards
+
+            check_guards(guards, module)
         changes = [describe(module, resolved) if module else () for resolved in faults]
 
         async def work(post: host.Post) -> None:

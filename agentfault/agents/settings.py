@@ -1,14 +1,12 @@
 """The settings of a run, which its twin shares."""
 
-import math
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any
 
 from inspect_ai.model import Model as InspectModel
 
 from agentfault.engine.requests import ENGINES
-from agentfault.errors import unknown, whole_number
+from agentfault.errors import finite_number, unknown, whole_number
 
 MAX_TOKENS = 512
 MAX_TURNS = 10
@@ -36,11 +34,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name, low in (("max_tokens", 1), ("max_turns", 1), ("run_seed", 0), ("retries", 0)):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), low))
-        if isinstance(self.temperature, bool) or not isinstance(self.temperature, Real):
-            raise TypeError(f"temperature must be a number, not {self.temperature!r:.200}.")
-        object.__setattr__(self, "temperature", float(self.temperature))
-        if not 0 <= self.temperature < math.inf:
-            raise ValueError(f"temperature is {self.temperature}. Use 0 for greedy decoding, or a positive number.")
+        object.__setattr__(self, "temperature", finite_number("temperature", self.temperature))
         if self.engine not in ENGINES:
             raise unknown("engine", self.engine, ENGINES)
         if not isinstance(self.reply_prefix, str):
@@ -53,7 +47,9 @@ class Settings:
             from agentfault.agents.teams import resolve_team
 
             object.__setattr__(self, "team", resolve_team(self.team))
-        if self.guards:
+        if self.guards in (None, (), []):
+            object.__setattr__(self, "guards", ())
+        else:
             from agentfault.agents.guards import resolve_guards
 
             object.__setattr__(self, "guards", resolve_guards(self.guards))
@@ -64,6 +60,6 @@ class Settings:
         values |= {
             "grader": None if self.grader is None else str(self.grader),
             "team": self.team and self.team.record(),
-            "guards": [guard.record() for guard in self.guards or ()],
+            "guards": [guard.record() for guard in self.guards],
         }
         return {name: value for name, value in values.items() if (name, value) not in _UNSTATED}

@@ -49,7 +49,7 @@ class NamedProvider(Provider):
         self.model = _shared_model(model_name, arguments)
         self.faults = resolve(self.model.module, faults)
         self._agents: WeakKeyDictionary[ActiveSample, Agent] = WeakKeyDictionary()
-        super().__init__(Backend(model_name, self.model.chat, self.model.engine.submit))
+        super().__init__(Backend(model_name, self.model.chat, self.model.engine.submit, self.model.module))
 
     def agent(self, config: GenerateConfig) -> Agent | None:
         sample, state = sample_active(), sample_state()
