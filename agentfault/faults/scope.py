@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any, Self
 
 from agentfault.bits import WeightChange
@@ -26,7 +26,8 @@ class Injection:
         self._key = _key(model)
         self._module = None if hosted_name(model) else module_in(model)
         self._faults = refuse_hardware(model, faults) if self._module is None else resolve(self._module, faults)
-        self._undo = ExitStack()
+        shown = filter(injection.is_shown, self._faults)
+        self._showing = nullcontext() if self._module is None else injection.Showing(self._module, shown)
         self._thread: int | None = None
 
     @property
@@ -36,15 +37,18 @@ class Injection:
     def __enter__(self) -> Self:
         if self in _open:
             raise ValueError("This injection is already in force. Call inject() again for another block.")
-        if self._module is not None:
-            self._undo.enter_context(injection.Showing(self._module, filter(injection.is_shown, self._faults)))
-        self._thread = threading.get_ident()
-        _open.append(self)
+        try:
+            self._thread = threading.get_ident()
+            _open.append(self)
+            self._showing.__enter__()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self._undo.close()
+            self._showing.__exit__(None, None, None)
         finally:
             if self in _open:
                 _open.remove(self)
