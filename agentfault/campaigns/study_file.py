@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from agentfault.campaigns.designs import Stratum, placebo, sweep
+from agentfault.campaigns.designs import Condition, Stratum, placebo, sweep
 from agentfault.errors import nearest
 from agentfault.faults.base import Fault
 from agentfault.faults.kinds import kind_named, parse_faults
@@ -25,7 +25,7 @@ def written_faults(text: str) -> list[tuple[Fault, ...]]:
     kind: Any = kind_named(found[1])
     if not hasattr(kind, "catalogue"):
         raise ValueError(f"{found[1]} has no catalogue. ApiFault, ToolFault and TeamFault have one.")
-    listed = kind.catalogue()
+    listed = kind.catalogue(wire=True) if found[1] == "ApiFault" and found[3] else kind.catalogue()
     if not (chosen := [(fault,) for fault in listed if fnmatchcase(fault.name, found[3] or "*")]):
         raise ValueError(f"No {found[1]} is named like {found[3]!r}. {nearest(found[3], (f.name for f in listed))}")
     return chosen
@@ -110,7 +110,7 @@ class SettingsTable(_Table):
     grader: Text | None = None
     retries: int | None = None
     team: Text | None = None
-    guards: Texts | None = None
+    guards: Annotated[list[Annotated[dict[str, Any], BeforeValidator(_named)]], BeforeValidator(_listed)] | None = None
 
 
 class SweepTable(_Table):
@@ -125,6 +125,23 @@ class StratumTable(SweepTable):
     n: int
     include_bits: Numbers | None = None
     rest: bool = False
+
+
+class ConditionTable(SweepTable):
+    name: Text
+    n: int
+    kind: Text | None = None
+    n_bits: int | None = None
+    weights: int | None = None
+    rate: float | None = None
+    value: int | None = None
+    scale: bool | None = None
+    start: Numbers | None = None
+    stop: Numbers | None = None
+    turn: Numbers | None = None
+    token: Numbers | None = None
+    agent: Text | None = None
+    include_bits: Numbers | None = None
 
 
 class MatrixTable(_Table):
@@ -157,6 +174,7 @@ class Study(_Table):
     matrix: Annotated[list[MatrixTable], BeforeValidator(_listed)] = []
     strata: Annotated[list[StratumTable], BeforeValidator(_listed)] = []
     sweeps: Annotated[list[SweepTable], BeforeValidator(_listed)] = []
+    conditions: Annotated[list[ConditionTable], BeforeValidator(_listed)] = []
     seed: Annotated[int, Field(ge=0)] = 0
     n_bits: Annotated[int, Field(ge=1)] = 2
     clean_runs: Annotated[int, Field(ge=1)] = 1
@@ -166,7 +184,8 @@ class Study(_Table):
 
     @model_validator(mode="after")
     def _has_a_design(self) -> Self:
-        if self.faults is None and not (self.placebo or self.replay or self.matrix or self.strata or self.sweeps):
+        designs = (self.placebo, self.replay, self.matrix, self.strata, self.sweeps, self.conditions)
+        if self.faults is None and not any(designs):
             raise ValueError("It names no faults. Add `faults = 20`, or `faults = 0` for clean runs alone.")
         return self
 
@@ -192,6 +211,7 @@ class Study(_Table):
             *self.replayed(),
             *(Stratum(**table.given()) for table in self.strata),
             *(sweep(**table.given()) for table in self.sweeps),
+            *(Condition(**table.given()) for table in self.conditions),
             *([placebo(self.placebo)] if self.placebo else []),
         ]
 
@@ -202,6 +222,7 @@ _HOMES: dict[str, type[_Table]] = {
     "under [model]": ModelTable,
     "under [[strata]]": StratumTable,
     "under [[matrix]]": MatrixTable,
+    "under [[conditions]]": ConditionTable,
 }
 
 
@@ -229,6 +250,9 @@ def read_study(path: Path) -> Study:
     for table in study.tasks:
         if ".py:" in table.name:
             table.name = str(home / table.name)
+    for guard in study.settings.guards or ():
+        if isinstance(guard.get("limits"), str):
+            guard["limits"] = str(home / Path(guard["limits"]).expanduser())
     return study
 
 
