@@ -1,31 +1,28 @@
 """Ways to choose a campaign's faults, besides a count of fresh ones and a list to replay."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from agentfault.errors import checks_keywords, whole_number
+from agentfault.errors import checks_keywords, unknown, whole_number
+from agentfault.faults.base import agent_name
+from agentfault.faults.biterrors import BitErrors
+from agentfault.faults.bitflip import When, lifetime
+from agentfault.faults.filters import Names, Numbers, spelt
 
-Numbers = int | Iterable[int] | None
-Names = str | Iterable[str] | None
+MAX_WEIGHTS = 1_000
 
-
-def _filters(**given: Numbers | Names) -> dict[str, list[Any]]:
-    """The filters that were given, in one spelling."""
-    filters: dict[str, list[Any]] = {}
-    for name, value in given.items():
-        if value is None:
-            continue
-        items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-        if name != "modules":
-            items = [whole_number(f"Each of {name}", item) for item in items]
-        elif not all(isinstance(item, str) for item in items):
-            raise TypeError(f'modules must be names such as "q_proj", not {value!r:.200}.')
-        filters[name] = sorted(set(items))
-    return filters
+_OF_WEIGHTS = ("n_bits", "weights", "scale", "start", "stop", "agent", "layers", "modules", "bits", "include_bits")
+_OF_TRANSIENTS = ("n_bits", "turns", "tokens", "agent", "layers", "bits", "include_bits")
+_KINDS = {
+    "flip": _OF_WEIGHTS,
+    "stuck": ("value", *_OF_WEIGHTS),
+    "errors": ("rate", "start", "stop", "agent", "layers", "modules", "bits"),
+    "activation": _OF_TRANSIENTS,
+    "cache": _OF_TRANSIENTS,
+}
 
 
-def _spelt(filters: dict[str, Any]) -> str:
+def _written(filters: dict[str, Any]) -> str:
     return "".join(f", {name}={value!r}" for name, value in filters.items())
 
 
@@ -58,13 +55,89 @@ class Stratum:
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise TypeError(f'A stratum starts with its name, as in Stratum("query", 10, ...), not {name!r:.200}.')
-        filters = _filters(layers=layers, modules=modules, bits=bits, include_bits=include_bits)
+        filters = spelt(layers=layers, modules=modules, bits=bits, include_bits=include_bits)
         if rest and filters:
             raise ValueError(f"Stratum {name!r} is the rest of the pool, so it takes no {next(iter(filters))}.")
         vars(self).update(name=name, n=whole_number("n", n, low=1), filters=filters, rest=bool(rest))
 
     def __repr__(self) -> str:
-        return f"Stratum({self.name!r}, {self.n}{_spelt({'rest': True} if self.rest else self.filters)})"
+        return f"Stratum({self.name!r}, {self.n}{_written({'rest': True} if self.rest else self.filters)})"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Condition:
+    """A named kind of hardware fault, with its own `n` fresh draws a task, which no table pools with any others.
+
+        faults=[Condition("one bit", 10, n_bits=1), Condition("stuck", 10, kind="stuck", value=1)]
+
+    `kind` is "flip" or "stuck" (at `value`) for `n_bits` bits in each of `weights` weights, "errors" for a `BitErrors`
+    of this `rate`, or "activation" or "cache" for one transient flip, in the first `tokens` of the first `turns`.
+    `scale`, `start`, `stop` and `agent` go to each fault, and the filters are those of `sample_faults`.
+    """
+
+    name: str
+    n: int
+    kind: str
+    keywords: dict[str, Any]
+
+    @checks_keywords
+    def __init__(
+        self,
+        name: str,
+        n: int,
+        *,
+        kind: str = "flip",
+        n_bits: int | None = None,
+        weights: int = 1,
+        rate: float | None = None,
+        value: int | None = None,
+        scale: bool = False,
+        start: When = None,
+        stop: When = None,
+        turns: int | None = None,
+        tokens: int | None = None,
+        agent: str | None = None,
+        layers: Numbers = None,
+        modules: Names = None,
+        bits: Numbers = None,
+        include_bits: Numbers = None,
+    ) -> None:
+        if not isinstance(name, str) or not name.strip():
+            raise TypeError(
+                f'A condition starts with its name, as in Condition("one bit", 10, ...), not {name!r:.200}.'
+            )
+        if not isinstance(kind, str) or kind not in _KINDS:
+            raise unknown("kind of condition", kind, _KINDS)
+        counts = {"n_bits": n_bits, "turns": turns, "tokens": tokens}
+        given: dict[str, Any] = {
+            **{key: whole_number(key, number, low=1) for key, number in counts.items() if number is not None},
+            "weights": None if (count := whole_number("weights", weights, 1, MAX_WEIGHTS)) == 1 else count,
+            "rate": None if rate is None else BitErrors(rate).rate,
+            "value": None if value is None else whole_number("value", value, high=1),
+            "scale": None if scale is False else scale,
+            **{key: moment and list(moment) for key, moment in lifetime(start, stop).items()},
+            "agent": agent_name(agent),
+            **spelt(layers=layers, modules=modules, bits=bits, include_bits=include_bits),
+        }
+        keywords = {key: item for key, item in given.items() if item is not None}
+        for key, item in keywords.items():
+            if key not in _KINDS[kind]:
+                fitting = " or ".join(f"kind={other!r}" for other in _KINDS if key in _KINDS[other])
+                raise ValueError(f"Condition {name!r} is of the kind {kind!r}, and {key} goes with {fitting}.")
+            if item == [] and key != "include_bits":
+                raise ValueError(f"Condition {name!r} has nothing to draw from in {key}. Name some, or leave it out.")
+        for key, example in (("value", 1), ("rate", 1e-8)):
+            if key in _KINDS[kind] and key not in keywords:
+                raise ValueError(f"Condition {name!r} is of the kind {kind!r}, which needs a {key}: {key}={example}.")
+        vars(self).update(name=name, n=whole_number("n", n, low=1), kind=kind, keywords=keywords)
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """What a study stores of it."""
+        return {"kind": self.kind, **self.keywords}
+
+    def __repr__(self) -> str:
+        return f"Condition({self.name!r}, {self.n}{_written(self.definition)})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +146,7 @@ class Sweep:
     filters: dict[str, list[Any]]
 
     def __repr__(self) -> str:
-        return f"sweep(n={self.n}{_spelt(self.filters)})"
+        return f"sweep(n={self.n}{_written(self.filters)})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,7 +165,7 @@ def sweep(*, layers: Numbers = None, modules: Names = None, bits: Numbers = None
 
     Each task draws `n` weights in each matrix, and flips each of the bits of those same weights in turn.
     """
-    return Sweep(whole_number("n", n, low=1), _filters(layers=layers, modules=modules, bits=bits))
+    return Sweep(whole_number("n", n, low=1), spelt(layers=layers, modules=modules, bits=bits))
 
 
 @checks_keywords
@@ -104,4 +177,4 @@ def placebo(n: int) -> Placebo:
     return Placebo(whole_number("n", n, low=1))
 
 
-Design = Stratum | Sweep | Placebo
+Design = Stratum | Condition | Sweep | Placebo

@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from agentfault.agents.guards import check_guards
 from agentfault.agents.settings import Settings
 from agentfault.bits import get_format
-from agentfault.campaigns.designs import Design, Placebo, Stratum, Sweep
+from agentfault.campaigns.conditions import drawer
+from agentfault.campaigns.designs import Condition, Design, Placebo, Stratum, Sweep
 from agentfault.campaigns.strata import Strata
 from agentfault.errors import whole_number
 from agentfault.faults.base import Fault
@@ -34,7 +36,10 @@ def digest(*key: object) -> str:
 
 @dataclass(frozen=True)
 class Draw:
-    """One run of a task besides its twin. `number` counts from 0 within the design, and adds to a clean run's seed."""
+    """One run of a task besides its twin. `number` counts from 0 within the design, and adds to a clean run's seed.
+
+    `stratum` is the name of its stratum or its condition.
+    """
 
     run_id: str
     design: str
@@ -48,12 +53,15 @@ class Designs:
 
     def __init__(self, faults: Choice | Sequence[Choice]) -> None:
         self.strata: list[Stratum] = []
+        self.conditions: list[Condition] = []
         self.sweeps: list[Sweep] = []
         self.replay: list[tuple[Fault, ...]] = []
         fresh, placebos = [], []
         for item in faults if isinstance(faults, list | tuple) and not _together(faults) else [faults]:
             if isinstance(item, Stratum):
                 self.strata.append(item)
+            elif isinstance(item, Condition):
+                self.conditions.append(item)
             elif isinstance(item, Sweep):
                 self.sweeps.append(item)
             elif isinstance(item, Placebo):
@@ -67,19 +75,26 @@ class Designs:
             else:
                 raise TypeError(
                     f"faults cannot hold {item!r:.200}. Give a count, a fault, a tuple of faults that act together, "
-                    "a Stratum, a sweep() or a placebo(), or one flat list of these."
+                    "a Stratum, a Condition, a sweep() or a placebo(), or one flat list of these."
                 )
         if len(fresh) > 1 or len(placebos) > 1:
             raise ValueError("faults may have one count and one placebo(). For more runs, raise their numbers.")
-        if len(self.strata) > MAX_STRATA:
-            raise ValueError(f"A study may have at most {MAX_STRATA} strata, not {len(self.strata):,}.")
+        for kinds, named in (("strata", self.strata), ("conditions", self.conditions)):
+            if len(named) > MAX_STRATA:
+                raise ValueError(f"A study may have at most {MAX_STRATA} {kinds}, not {len(named):,}.")
         _refuse_repeats("stratum", [stratum.name for stratum in self.strata])
+        _refuse_repeats("condition", [condition.name for condition in self.conditions])
         self.fresh, self.placebo = sum(fresh), sum(placebos)
 
     def counts(self) -> dict[str, int]:
         """Runs a task. Those of sweeps depend on the model, and are left out."""
-        drawn = sum(stratum.n for stratum in self.strata)
-        return {"fresh": self.fresh, "stratum": drawn, "replay": len(self.replay), "placebo": self.placebo}
+        return {
+            "fresh": self.fresh,
+            "stratum": sum(stratum.n for stratum in self.strata),
+            "condition": sum(condition.n for condition in self.conditions),
+            "replay": len(self.replay),
+            "placebo": self.placebo,
+        }
 
 
 def _together(faults: Sequence[object]) -> bool:
@@ -123,10 +138,12 @@ class Plan:
         check = partial(resolve, module) if module else partial(refuse_hardware, "a hosted model")
         self._replay = [tuple(sorted(check(faults), key=repr)) for faults in designs.replay]
         _refuse_repeats("replay of", [" with ".join(map(repr, faults)) for faults in self._replay])
+        if settings.guards:
+            check_guards(settings.guards, module)
         self._cells: dict[tuple[str, int], int] = {}
         if module:
             self._plan_draws(module)
-        elif designs.fresh or designs.strata or designs.sweeps or designs.placebo:
+        elif designs.fresh or designs.strata or designs.conditions or designs.sweeps or designs.placebo:
             raise TypeError(
                 "Drawn faults flip bits, and a hosted model's weights are out of reach. "
                 "List API, tool or team faults, as in faults=ApiFault.catalogue()."
@@ -140,6 +157,7 @@ class Plan:
         designs = self.designs
         self._uniform = Pool(module, n_bits=self.n_bits)
         self._strata = Strata(module, self.n_bits, designs.strata, {})
+        self._drawers = {c.name: drawer(module, c, self.n_bits) for c in designs.conditions}
         self._format = get_format(self._uniform.draw(0).format)
         if designs.placebo and self.n_bits > self._format.mantissa_bits:
             raise ValueError(f"A placebo flips {self.n_bits} mantissa bits here, and {self._format.name} has fewer.")
@@ -176,6 +194,17 @@ class Plan:
         self._strata = Strata(self.module, self.n_bits, self.designs.strata, earlier)
         return self._strata.declared
 
+    def join_conditions(self, earlier: dict[str, Any]) -> dict[str, Any]:
+        """This plan's conditions together with those of a stored study, where each name must mean the same."""
+        joined = dict(earlier)
+        for condition in self.designs.conditions:
+            if joined.setdefault(condition.name, condition.definition) != condition.definition:
+                raise ValueError(
+                    f"The stored study's condition {condition.name!r} is {joined[condition.name]}, and this one is "
+                    f"{condition.definition}. Give it another name, or choose another `out`."
+                )
+        return joined
+
     def draws(self, task: str) -> Iterator[Draw]:
         """Each depends only on the seed, the task, the design and its number."""
         seed = self.seed
@@ -189,6 +218,10 @@ class Plan:
             for n in range(stratum.n):
                 fault = self._strata.draw(stratum.name, seed, task, "stratum", stratum.name, n)
                 yield Draw(f"{task}:stratum:{stratum.name}:{n}", "stratum", n, (fault,), stratum.name)
+        for name, count in ((condition.name, condition.n) for condition in self.designs.conditions):
+            for n in range(count):
+                faults = self._drawers[name](seed, task, "condition", name, n)
+                yield Draw(f"{task}:condition:{name}:{n}", "condition", n, faults, name)
         for (parameter, bit), count in self._cells.items():
             for n in range(count):
                 shape = self._shapes[parameter]

@@ -10,11 +10,12 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import resolve_revision
 
-from agentfault.bits import get_format
+from agentfault.bits import FORMATS, QUANTISED, get_format
 from agentfault.engine.model import Model
 from agentfault.errors import checks_keywords, nearest
 from agentfault.faults.injection import shows_faults
-from agentfault.faults.sites import STORAGE_ATTRIBUTE
+from agentfault.faults.quantised import quantise
+from agentfault.faults.sites import STORAGE_ATTRIBUTE, storage_in
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 TESTED_MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
@@ -37,10 +38,14 @@ def load_model(
 
         model = load_model()
         model = load_model("openai-community/gpt2", storage="bfloat16")
+        model = load_model(storage="int8")
 
     `storage` is the format whose bits flip, by default the checkpoint's. `dtype` is the format of the arithmetic,
     by default the same. `device` is CUDA when present, else the CPU; `device_map="auto"` spreads the model over
     GPUs. `memory` is the budget in GB for the engine's caches.
+
+    "int8", "fp8" and "int4" quantise the blocks' matrices, with torchao. That is weight-only: the arithmetic and
+    the other parameters stay in `dtype`, by default the checkpoint's format.
     """
     storage, dtype = (None if form is None else get_format(form).name for form in (storage, dtype))
     if memory is not None and (
@@ -60,9 +65,10 @@ def load_model(
             place = _device("cuda" if torch.cuda.is_available() else "cpu")
         revision = getattr(resolve_revision(location, revision), "resolved", revision)
         config, own_tokenizer = fetch(AutoConfig, location, revision), tokenizer is None
-        storage = storage_for(config, storage, dtype)
+        storage, loaded_as = storage_for(config, storage, dtype)
         tokenizer = fetch(AutoTokenizer, location, revision) if own_tokenizer else tokenizer
-        module = fetch(AutoModelForCausalLM, location, revision, dtype=storage, device_map=device_map or place)
+        module = fetch(AutoModelForCausalLM, location, revision, dtype=loaded_as, device_map=device_map or place)
+        _stored(module, storage, dtype)
         if own_tokenizer:
             source = {"model": location, "revision": revision, "storage": storage, "dtype": dtype, "memory": memory}
             source |= {"device": device and str(device), "device_map": device_map}
@@ -70,14 +76,11 @@ def load_model(
         module = _passed(model, tokenizer, revision, device_map)
         name = module.name_or_path
         name = Path(name).name if name and Path(name).is_dir() else name or type(module).__name__
-        held = get_format(module.dtype).name
-        present = getattr(next(module.parameters()), STORAGE_ATTRIBUTE, held)
+        held, present = get_format(module.dtype).name, storage_in(module)
         storage = storage or present
-        _check_formats(storage, dtype)
-        if (storage, dtype or storage) != (present, held) or place not in (None, module.device):
-            module = _converted(copy.deepcopy(module).to(place), storage)
-    if dtype not in (None, storage):
-        _converted(module, dtype, stored_as=storage)
+        loaded_as = _loaded_as(storage, dtype, held)
+        if (storage, dtype or loaded_as) != (present, held) or place not in (None, module.device):
+            module = _stored(_converted(copy.deepcopy(module).to(place), loaded_as), storage, dtype)
     budget = _default_memory(module.device) if memory is None else int(memory * 1e9)
     return Model(module, tokenizer, name=name, revision=revision or "", storage=storage, memory=budget, source=source)
 
@@ -98,11 +101,21 @@ def fetch(auto_class: Any, location: str, revision: str | None, **keywords: Any)
         ) from error
 
 
-def storage_for(config: Any, storage: str | None, dtype: str | None) -> str:
-    """The format whose bits flip: `storage`, or else the checkpoint's."""
-    storage = get_format(storage or config.dtype or config.get_text_config().dtype or "float32").name
-    _check_formats(storage, dtype and get_format(dtype).name)
-    return storage
+def storage_for(config: Any, storage: str | None, dtype: str | None) -> tuple[str, str]:
+    """The format whose bits flip, which is `storage` or else the checkpoint's, and the format to load weights in."""
+    _refuse_quantised(config)
+    own = config.dtype or config.get_text_config().dtype or "float32"
+    storage = get_format(storage or own).name
+    return storage, _loaded_as(storage, dtype and get_format(dtype).name, own)
+
+
+def _refuse_quantised(config: Any) -> None:
+    if settings := getattr(config, "quantization_config", None):
+        method = (settings if isinstance(settings, dict) else vars(settings)).get("quant_method", "an unknown method")
+        raise ValueError(
+            f"This checkpoint is already quantised, with {getattr(method, 'value', method)!s:.100}, and its "
+            "stored bits cannot be flipped. Load the original checkpoint with storage='int8', 'fp8' or 'int4'."
+        )
 
 
 def _passed(model: Any, tokenizer: Any, revision: str | None, device_map: object) -> Any:
@@ -114,15 +127,29 @@ def _passed(model: Any, tokenizer: Any, revision: str | None, device_map: object
         raise ValueError("revision and device_map apply to a Hub id or a folder, and this model is already loaded.")
     if any(map(shows_faults, model.parameters())):
         raise ValueError("This model is inside an inject() block. Load it first, and inject afterwards.")
+    _refuse_quantised(getattr(model, "config", None))
     return model
 
 
-def _check_formats(storage: str, dtype: str | None) -> None:
+def _loaded_as(storage: str, dtype: str | None, own: object) -> str:
+    if dtype and dtype not in FORMATS:
+        raise ValueError(f"dtype is the format of the arithmetic, which cannot be {dtype}. Use storage={dtype!r}.")
+    if storage in QUANTISED:
+        return dtype or get_format(own).name
     if dtype not in (None, storage, "float32"):
         raise ValueError(
             f"dtype={dtype!r} cannot hold weights stored as {storage}, so some flips would be lost. "
             f"Use storage={dtype!r} or dtype='float32'."
         )
+    return storage
+
+
+def _stored(module: Any, storage: str, dtype: str | None) -> Any:
+    if storage in QUANTISED:
+        quantise(module, storage)
+    elif dtype not in (None, storage):
+        _converted(module, str(dtype), stored_as=storage)
+    return module
 
 
 def _converted(module: Any, form: str, stored_as: str | None = None) -> Any:

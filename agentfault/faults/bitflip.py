@@ -4,22 +4,32 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from agentfault.bits import FORMATS, get_format, mask
+from agentfault.bits import FORMATS, Format, get_format, mask
 from agentfault.errors import checks_keywords, whole_number
 from agentfault.faults.base import Fault, Moment, agent_name
+from agentfault.faults.filters import listed
 
 When = int | Iterable[int] | None
 
 
-def _numbers(name: str, values: int | Iterable[int], high: int | None = None) -> tuple[int, ...]:
-    listed = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    return tuple(whole_number(name, value, high=high) for value in listed)
+def whole_numbers(name: str, values: int | Iterable[int], high: int | None = None) -> tuple[int, ...]:
+    return tuple(whole_number(name, value, high=high) for value in listed(values))
+
+
+def distinct_bits(bits: int | Iterable[int], form: Format | None) -> tuple[int, ...]:
+    """The bits of a fault, in order. Without a format they may be those of the widest."""
+    hit = tuple(sorted(whole_numbers("A bit", bits, high=(form or FORMATS["float32"]).width - 1)))
+    if not hit:
+        raise ValueError("bits is empty. Name at least one, such as bits=(14,).")
+    if len(set(hit)) < len(hit):
+        raise ValueError(f"bits={hit} repeats a bit, which would flip it back. Name each bit once.")
+    return hit
 
 
 def _moment(name: str, when: When) -> Moment | None:
     if when is None:
         return None
-    numbers = _numbers(f"Each number of {name}", when)
+    numbers = whole_numbers(f"Each number of {name}", when)
     if len(numbers) not in (1, 2):
         raise ValueError(f"{name} is a turn or (turn, token), such as 1 or (1, 5), not {when!r:.200}.")
     return numbers[0], sum(numbers[1:])
@@ -72,12 +82,8 @@ class WeightFault(Timed):
         if not isinstance(scale, bool):
             raise TypeError(f"scale must be True or False, not {scale!r:.200}.")
         form = None if format is None else get_format(format)
-        hit = sorted(_numbers("A bit", bits, high=(form if form and not scale else FORMATS["float32"]).width - 1))
-        if not hit:
-            raise ValueError("bits is empty. Name at least one, such as bits=(14,).")
-        if len(set(hit)) < len(hit):
-            raise ValueError(f"bits={tuple(hit)} repeats a bit, which would flip it back. Name each bit once.")
-        vars(self).update(parameter=parameter, index=_numbers("An index", index), bits=tuple(hit))
+        hit = distinct_bits(bits, form if form and not scale else None)
+        vars(self).update(parameter=parameter, index=whole_numbers("An index", index), bits=hit)
         vars(self).update(format=form and form.name, scale=scale, agent=agent_name(agent))
 
     def applied(self, pattern: int) -> int:

@@ -1,64 +1,80 @@
 """Shows weight faults in a module's own weights, and gives its values under any others."""
 
+import heapq
+import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeGuard
 
 from torch import Tensor, nn
 
-from agentfault.bits import WeightChange, get_format
+from agentfault.bits import WeightChange
 from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import WeightFault, under
-from agentfault.faults.sites import flipped, pattern_of, resolve, write
+from agentfault.faults.biterrors import BitErrors
+from agentfault.faults.bitflip import StuckAt, Timed, WeightFault
+from agentfault.faults.sites import expand, stored
+from agentfault.faults.storage import Patterns, from_integers, read, write
+from agentfault.views.markup import MOST_ROWS
 
 _turnstile = threading.RLock()
 _weights = threading.RLock()
 
 
-@dataclass(frozen=True, eq=False)
-class _Flip:
-    """A fault that a parameter shows now, with the value that the weight has without any fault."""
+@dataclass(eq=False)
+class _Shown:
+    """The faults that a parameter shows now, by block, and the bits that they have replaced."""
 
-    thread: int
     parameter: Tensor
-    fault: WeightFault
-    clean: Tensor
+    blocks: dict["Showing", list[WeightFault]] = field(default_factory=dict)
+    clean: Patterns = field(default_factory=dict)
+
+    def refresh(self) -> None:
+        """Write what the blocks ask for. An interrupt at any line leaves enough to do it again."""
+        faulty = _held(self.parameter, [fault for faults in self.blocks.values() for fault in faults])
+        self.clean = read(self.parameter, list(faulty)) | self.clean
+        write(self.parameter, self.clean | faulty)
+        self.clean = {index: self.clean[index] for index in faulty}
 
 
-_flips: dict[int, dict[tuple[int, ...], list[_Flip]]] = {}
-"""By the id of the parameter, then by index."""
+_shown: dict[int, _Shown] = {}
+"""By the id of the parameter."""
 
 
-def is_shown(fault: Fault) -> TypeGuard[WeightFault]:
-    """Whether `inject()` writes this fault into the module: it is in a weight, for every agent and all the time."""
-    return isinstance(fault, WeightFault) and fault.agent is None and fault.lasting
+def is_shown(fault: Fault) -> TypeGuard[Timed]:
+    """Whether `inject()` writes this fault into the module: it is in weights, for every agent and all the time."""
+    return isinstance(fault, Timed) and fault.agent is None and fault.lasting
 
 
 class Showing:
     """A `with` block in which `module` holds these resolved faults."""
 
-    def __init__(self, module: nn.Module, faults: Iterable[WeightFault]) -> None:
-        self._module, self._faults = module, tuple(faults)
-        self._made: list[_Flip] = []
+    def __init__(self, module: nn.Module, faults: Iterable[Timed]) -> None:
+        self.module, self.faults, self.thread = module, tuple(faults), threading.get_ident()
+        self._made: list[_Shown] = []
 
     def __enter__(self) -> None:
+        by_name: dict[str, list[WeightFault]] = {}
+        for fault in _in_weights(self.module, self.faults):
+            by_name.setdefault(fault.parameter, []).append(fault)
         try:
             with _turnstile, _weights:
-                for fault in self._faults:
-                    parameter = self._module.get_parameter(fault.parameter)
-                    flip = _Flip(threading.get_ident(), parameter, fault, _clean_value(parameter, fault.index))
-                    self._made.append(flip)
-                    _flips.setdefault(id(parameter), {}).setdefault(fault.index, []).append(flip)
-                    _show(flip)
+                _open.append(self)
+                for name, faults in by_name.items():
+                    parameter = self.module.get_parameter(name)
+                    shown = _shown.get(id(parameter)) or _Shown(parameter)
+                    self._made.append(shown)
+                    _shown[id(parameter)] = shown
+                    shown.blocks[self] = faults
+                    shown.refresh()
         except BaseException:
             self.__exit__()
             raise
 
     def __exit__(self, *exception: object) -> None:
         interrupt = None
-        while self._made:
+        while self in _open:
             try:
                 self._undo()
             except KeyboardInterrupt as error:  # The weights come first; the interrupt follows.
@@ -68,43 +84,55 @@ class Showing:
 
     def _undo(self) -> None:
         with _turnstile, _weights:
-            for flip in self._made:
-                index, by_index = flip.fault.index, _flips.get(id(flip.parameter), {})
-                by_index[index] = [other for other in by_index.get(index, []) if other is not flip]
-                _show(flip)
-                if not by_index[index]:
-                    del by_index[index]
-                if not by_index:
-                    _flips.pop(id(flip.parameter), None)
+            for shown in self._made:
+                shown.blocks.pop(self, None)
+                shown.refresh()
+                if not shown.blocks and _shown.get(id(shown.parameter)) is shown:
+                    del _shown[id(shown.parameter)]
             self._made = []
+            _open.remove(self)
 
 
-def injected(module: nn.Module) -> tuple[WeightFault, ...]:
+_open: list[Showing] = []
+
+
+def injected(module: nn.Module) -> tuple[Fault, ...]:
     """The faults that the calling thread has in force in `module`, under that module's names."""
-    if not _flips:
-        return ()
-    with _turnstile, _weights:
-        return tuple(
-            replace(flip.fault, parameter=name)
-            for name, parameter in module.named_parameters()
-            for flips in _flips.get(id(parameter), {}).values()
-            for flip in flips
-            if flip.thread == threading.get_ident()
-        )
+    faults: list[Fault] = []
+    for block in [block for block in list(_open) if block.thread == threading.get_ident()]:
+        if block.module is module:
+            faults += block.faults
+            continue
+        by_id = {id(shown.parameter): shown.blocks[block] for shown in block._made}
+        for name, parameter in module.named_parameters():
+            faults += [replace(fault, parameter=name) for fault in by_id.get(id(parameter), ())]
+    return tuple(faults)
 
 
 def describe(module: nn.Module, faults: Iterable[Fault]) -> tuple[WeightChange, ...]:
-    """What each weight fault does to its weight, starting from the clean value and applying them in order."""
-    patterns: dict[tuple[str, tuple[int, ...]], int] = {}
-    changes = []
-    for fault in resolve(module, [fault for fault in faults if isinstance(fault, WeightFault)]):
-        site, form = (fault.parameter, fault.index), get_format(fault.format)
-        if site not in patterns:
-            patterns[site] = pattern_of(_clean_value(module.get_parameter(fault.parameter), fault.index), form)
-        old = patterns[site]
-        patterns[site] = fault.applied(old)
-        changes.append(WeightChange(fault.parameter, fault.index, form.name, old, patterns[site]))
+    """What weight faults do to their stored numbers, in order from the clean ones. A `BitErrors` gives its largest."""
+    earlier: dict[object, list[WeightFault]] = {}
+
+    def change(fault: WeightFault) -> WeightChange:
+        parameter = module.get_parameter(fault.parameter)
+        storage, clean = stored(parameter), _clean(parameter, [fault])[fault.index]
+        here = earlier.setdefault((fault.parameter, storage.site(fault)), [])
+        here.append(fault)
+        return storage.change(here[:-1], fault, from_integers([clean], parameter.dtype)[0])
+
+    changes: list[WeightChange] = []
+    for fault in (fault for fault in faults if isinstance(fault, Timed)):
+        own = map(change, _in_weights(module, [fault]))
+        with _turnstile, _weights:
+            changes += heapq.nlargest(MOST_ROWS, own, _size) if isinstance(fault, BitErrors) else own
     return tuple(changes)
+
+
+def alters(module: nn.Module, fault: Fault) -> bool:
+    """False for stuck bits that have their value anyway, and for a `BitErrors` that flips no bit."""
+    if isinstance(fault, BitErrors):
+        return bool(expand(module, [fault]))
+    return not isinstance(fault, StuckAt) or bool(describe(module, [fault])[0].bits)
 
 
 @contextmanager
@@ -117,42 +145,36 @@ def steady_weights() -> Iterator[None]:
 
 
 def shows_faults(parameter: Tensor) -> bool:
-    return id(parameter) in _flips
+    return id(parameter) in _shown
 
 
 def values_under(parameter: Tensor, faults: Iterable[WeightFault] = ()) -> Tensor:
     """A parameter's values under exactly `faults`, whatever it shows. Call inside `steady_weights()`; do not write."""
-    by_index: dict[tuple[int, ...], list[WeightFault]] = {}
-    for fault in faults:
-        by_index.setdefault(fault.index, []).append(fault)
-    if not by_index and not shows_faults(parameter):
+    listed = list(faults)
+    if not listed and not shows_faults(parameter):
         return parameter.data
     values = parameter.data.clone()
-    for index, flips in _flips.get(id(parameter), {}).items():
-        write(values, index, flips[0].clean)
-    for index, here in by_index.items():
-        write(values, index, _under(values[index], here))
+    write(values, _replaced(parameter) | _held(parameter, listed))
     return values
 
 
-def _under(clean: Tensor, faults: list[WeightFault]) -> Tensor:
-    if not faults:
-        return clean
-    form = get_format(faults[0].format)
-    old = pattern_of(clean, form)
-    return flipped(clean, form, old ^ under(old, faults))
+def _in_weights(module: nn.Module, faults: Iterable[Timed]) -> list[WeightFault]:
+    return [fault for fault in expand(module, faults) if isinstance(fault, WeightFault)]
 
 
-def _flips_at(parameter: Tensor, index: tuple[int, ...]) -> list[_Flip]:
-    return _flips.get(id(parameter), {}).get(index, [])
+def _size(change: WeightChange) -> float:
+    old, new = change.weight
+    return math.inf if math.isnan(new - old) else abs(new - old)
 
 
-def _clean_value(parameter: Tensor, index: tuple[int, ...]) -> Tensor:
-    with _turnstile, _weights:
-        shown = _flips_at(parameter, index)
-        return shown[0].clean if shown else parameter.data[index].clone()
+def _replaced(parameter: Tensor) -> Patterns:
+    return _shown[id(parameter)].clean if shows_faults(parameter) else {}
 
 
-def _show(flip: _Flip) -> None:
-    index = flip.fault.index
-    write(flip.parameter, index, _under(flip.clean, [other.fault for other in _flips_at(flip.parameter, index)]))
+def _clean(parameter: Tensor, faults: Sequence[WeightFault]) -> Patterns:
+    now, replaced = read(parameter, [fault.index for fault in faults]), _replaced(parameter)
+    return {index: replaced.get(index, pattern) for index, pattern in now.items()}
+
+
+def _held(parameter: Tensor, faults: Sequence[WeightFault]) -> Patterns:
+    return stored(parameter).held(faults, _clean(parameter, faults), parameter.dtype) if faults else {}

@@ -1,54 +1,19 @@
 """Draws random bit flips."""
 
 import bisect
-import hashlib
 import itertools
-import json
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from agentfault.errors import checks_keywords, unknown, whole_number
-from agentfault.faults.bitflip import BitFlip, layer_of, module_of
-from agentfault.faults.sites import module_in, storage_of
+from agentfault.errors import checks_keywords, whole_number
+from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.filters import Names, Numbers, chance, listed
+from agentfault.faults.selection import select
+from agentfault.faults.sites import Region, module_in
 
 MAX_DRAWS = 1_000_000
-
-Numbers = int | Iterable[int] | None
-Names = str | Iterable[str] | None
-
-
-def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-
-
-def _matches(parameter: str, module: str) -> bool:
-    return module == "all" or f".{module}." in f".{parameter}."
-
-
-def _select(module: nn.Module, layers: Numbers, modules: Names) -> dict[str, nn.Parameter]:
-    """The parameters to draw from. A tied tensor counts once, and answers to each of its names."""
-    named = dict(module.named_parameters(remove_duplicate=False))
-    if modules is not None:
-        wanted = _listed(modules)
-        for name in wanted:
-            if not any(_matches(parameter, name) for parameter in named):
-                raise unknown("module", name, sorted({module_of(parameter) for parameter in named}))
-        chosen = [parameter for parameter in named if any(_matches(parameter, name) for name in wanted)]
-    elif hasattr(module, "get_input_embeddings"):
-        chosen = [name for name, parameter in named.items() if layer_of(name) is not None and parameter.ndim >= 2]
-    else:
-        chosen = list(named)
-    if layers is not None:
-        last = max((layer_of(name) or 0 for name in named), default=0)
-        numbers = {whole_number("A layer", layer, high=last) for layer in _listed(layers)}
-        chosen = [name for name in chosen if layer_of(name) in numbers]
-    kept = {id(named[name]) for name in chosen if named[name].numel()}
-    if not kept:
-        raise ValueError(f"No parameter matches layers={layers!r} with modules={modules!r}. Widen one of them.")
-    return {name: parameter for name, parameter in module.named_parameters() if id(parameter) in kept}
 
 
 class Pool:
@@ -63,24 +28,30 @@ class Pool:
         modules: Names = None,
         bits: Numbers = None,
         include_bits: Numbers = None,
+        scale: bool = False,
     ) -> None:
-        parameters = _select(module, layers, modules)
-        self.shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
-        self._formats = {name: storage_of(name, parameter) for name, parameter in parameters.items()}
-        widths = {form.width for form in self._formats.values()}
+        self._regions = [Region.of(name, p, scale) for name, p in select(module, layers, modules).items()]
+        self.shapes = {region.parameter: region.shape for region in self._regions}
+        widths = {region.width for region in self._regions}
         if len(widths) > 1:
-            raise ValueError("These parameters mix 16-bit and 32-bit formats. Choose one kind with modules=.")
+            mixed = " and ".join(f"{width}-bit" for width in sorted(widths))
+            raise ValueError(f"These parameters mix {mixed} formats. Choose one kind with modules=.")
         (width,) = widths
 
         def checked(values: Numbers) -> set[int]:
-            return {whole_number("A bit", bit, high=width - 1) for bit in _listed(values)}
+            return {whole_number("A bit", bit, high=width - 1) for bit in listed(values)}
 
         self.include_bits = tuple(sorted(checked(() if include_bits is None else include_bits)))
         self.bits = tuple(sorted(checked(range(width) if bits is None else bits) | set(self.include_bits)))
         self.n_bits = whole_number("n_bits", n_bits, low=max(1, len(self.include_bits)))
         if self.n_bits > len(self.bits):
             raise ValueError(f"n_bits is {n_bits}, but only bits {self.bits} may flip. Use n_bits={len(self.bits)}.")
-        self._ends = list(itertools.accumulate(map(math.prod, self.shapes.values())))
+        self._starts = [0, *itertools.accumulate(region.size for region in self._regions)]
+
+    @property
+    def numbers(self) -> int:
+        """How many stored numbers its faults can hit."""
+        return self._starts[-1]
 
     @property
     def size(self) -> int:
@@ -99,22 +70,15 @@ class Pool:
         return fits and fault.parameter in self.shapes
 
     def draw(self, *key: int | str) -> BitFlip:
-        """The fault for a key. It comes from a hash, so that no library's version can change a study's draws."""
-        chance = int.from_bytes(hashlib.sha512(json.dumps(key).encode()).digest())
-        chance, element = divmod(chance, self._ends[-1])
-        which = bisect.bisect_right(self._ends, element)
-        name = list(self.shapes)[which]
-        element -= self._ends[which - 1] if which else 0
-        index: list[int] = []
-        for size in reversed(self.shapes[name]):
-            element, at = divmod(element, size)
-            index.insert(0, at)
+        """The fault for a key."""
+        left, element = divmod(chance(*key), self.numbers)
+        which = bisect.bisect_right(self._starts, element) - 1
         bits = list(self.include_bits)
         free = [bit for bit in self.bits if bit not in bits]
         while len(bits) < self.n_bits:
-            chance, at = divmod(chance, len(free))
+            left, at = divmod(left, len(free))
             bits.append(free.pop(at))
-        return BitFlip(name, index, bits, format=self._formats[name].name)
+        return self._regions[which].flip(element - self._starts[which], bits)
 
 
 @checks_keywords
@@ -128,6 +92,7 @@ def sample_faults(
     modules: Names = None,
     bits: Numbers = None,
     include_bits: Numbers = None,
+    scale: bool = False,
 ) -> list[BitFlip]:
     """Draw `n` faults, each `n_bits` distinct bits of one weight. A longer list starts with the shorter one.
 
@@ -137,7 +102,16 @@ def sample_faults(
     Every element of the decoder blocks' matrices is as likely as any other; in a module that is no transformers
     model, every element of every parameter. `layers`, `modules` and `bits` narrow the pool, and `include_bits`
     are in every draw. `modules` takes parts of parameter names, norms and embeddings too, or "all".
+    In a quantised model the flips land in the codes, or with `scale=True`, in the scales.
     """
     n, seed = whole_number("n", n, high=MAX_DRAWS), whole_number("seed", seed)
-    pool = Pool(module_in(model), n_bits=n_bits, layers=layers, modules=modules, bits=bits, include_bits=include_bits)
+    pool = Pool(
+        module_in(model),
+        n_bits=n_bits,
+        layers=layers,
+        modules=modules,
+        bits=bits,
+        include_bits=include_bits,
+        scale=scale,
+    )
     return [pool.draw(seed, nth) for nth in range(n)]

@@ -1,17 +1,27 @@
-"""Finds the weight that a fault names, and reads and writes its bits."""
+"""Checks faults against a module, and finds the stored numbers that they hit."""
 
+import bisect
+import itertools
+import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from agentfault.bits import FORMATS, Format, get_format
+from agentfault.bits import FORMATS, QUANTISED, SCALE, Format
 from agentfault.errors import unknown
 from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import WeightFault
+from agentfault.faults.biterrors import MAX_FLIPS, BitErrors
+from agentfault.faults.bitflip import BitFlip, WeightFault
+from agentfault.faults.filters import unravel
 from agentfault.faults.hosted import checked_fault
+from agentfault.faults.quantised import codes_of
+from agentfault.faults.selection import select
+from agentfault.faults.storage import Floats, Index, Storage
+from agentfault.faults.storage import as_integers as as_integers
+from agentfault.faults.transient import Transient
 
 AnyFault = TypeVar("AnyFault", bound=Fault)
 
@@ -27,14 +37,62 @@ def module_in(target: Any) -> nn.Module:
     return module
 
 
-def storage_of(name: str, parameter: Tensor) -> Format:
-    """The format whose bits flip in a parameter."""
+def stored(parameter: Tensor, name: str = "This parameter") -> Storage:
     held = getattr(parameter, STORAGE_ATTRIBUTE, str(parameter.dtype).removeprefix("torch."))
     plain = type(parameter) in (nn.Parameter, Tensor)
     if held not in FORMATS or not plain:
         kind = held if plain else f"{type(parameter).__name__} ({held})"
-        raise ValueError(f"{name} is stored as {kind}. Bits can be flipped in {', '.join(FORMATS)}.")
-    return get_format(held)
+        raise ValueError(
+            f"{name} is stored as {kind}. Bits can be flipped in {', '.join(FORMATS)}, and in the "
+            f"{', '.join(QUANTISED)} that load_model(storage=...) makes of those."
+        )
+    return codes_of(parameter) or Floats(held)
+
+
+def storage_of(name: str, parameter: Tensor, scale: bool = False) -> Format:
+    """The format whose bits flip in a parameter, or in its scales."""
+    form = stored(parameter, name).form
+    if scale and form.name not in QUANTISED:
+        raise ValueError(
+            f"{name} is stored as {form.name}, which has no scales. "
+            "The blocks' matrices have them after load_model(storage='int8'), 'fp8' or 'int4'."
+        )
+    return SCALE if scale else form
+
+
+def storage_in(module: nn.Module) -> str:
+    """The `storage` of a whole module: that of its quantised matrices, or else of its first parameter."""
+    quantised = next(filter(None, map(codes_of, module.parameters())), None)
+    name, first = next(module.named_parameters())
+    return (quantised or stored(first, name)).form.name
+
+
+@dataclass(frozen=True)
+class Region:
+    """The weights of one parameter, or its scales: stored numbers of one format, and the faults that hit them."""
+
+    parameter: str
+    shape: tuple[int, ...]
+    width: int
+    format: str
+    scale: bool
+    steps: Index
+    """For each axis, how many weights lie between one of these numbers and the next."""
+
+    @classmethod
+    def of(cls, name: str, parameter: Tensor, scale: bool = False) -> "Region":
+        width, codes = storage_of(name, parameter, scale).width, codes_of(parameter)
+        shape = tuple(codes.scales.shape if codes and scale else parameter.shape)
+        steps = tuple(whole // part for whole, part in zip(parameter.shape, shape, strict=True))
+        return cls(name, shape, width, storage_of(name, parameter).name, scale, steps)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def flip(self, element: int, bits: Iterable[int], **keywords: Any) -> BitFlip:
+        index = [at * step for at, step in zip(unravel(element, self.shape), self.steps, strict=True)]
+        return BitFlip(self.parameter, index, bits, format=self.format, scale=self.scale, **keywords)
 
 
 def resolve(module: nn.Module, faults: Iterable[AnyFault]) -> tuple[AnyFault, ...]:
@@ -43,59 +101,87 @@ def resolve(module: nn.Module, faults: Iterable[AnyFault]) -> tuple[AnyFault, ..
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
     resolved: list[Any] = []
     for fault in faults:
-        if not isinstance(fault, WeightFault):
-            resolved.append(checked_fault(fault))
-            continue
-        if fault.parameter not in parameters:
-            raise unknown("parameter", fault.parameter, parameters)
-        parameter = parameters[fault.parameter]
-        form = storage_of(fault.parameter, parameter)
-        _check(fault, parameter, form)
-        resolved.append(replace(fault, parameter=first_names[id(parameter)], format=form.name))
+        if isinstance(fault, BitErrors):
+            _exposed(module, fault)
+            resolved.append(replace(fault, format=_checked_format(fault, "this model", storage_in(module))))
+        elif isinstance(fault, WeightFault):
+            if fault.parameter not in parameters:
+                raise unknown("parameter", fault.parameter, parameters)
+            parameter = parameters[fault.parameter]
+            name, form = first_names[id(parameter)], _check(fault, parameter)
+            settled = (name, form) == (fault.parameter, fault.format)
+            resolved.append(fault if settled else replace(fault, parameter=name, format=form))
+        else:
+            resolved.append(fault.resolved(module) if isinstance(fault, Transient) else checked_fault(fault))
     return tuple(resolved)
 
 
 def expand(module: nn.Module, faults: Iterable[Fault]) -> tuple[Fault, ...]:
     """`resolve`, with each `BitErrors` turned into its flips."""
-    return resolve(module, faults)
+    expanded: list[Fault] = []
+    for fault in resolve(module, faults):
+        expanded += _flips(fault, _exposed(module, fault)) if isinstance(fault, BitErrors) else [fault]
+    return tuple(expanded)
 
 
-def _check(fault: WeightFault, parameter: Tensor, form: Format) -> None:
+def _check(fault: WeightFault, parameter: Tensor) -> str:
+    """The format of a fault that fits `parameter`."""
     name, shape = fault.parameter, tuple(parameter.shape)
-    if parameter.is_meta:
-        raise ValueError(f"{name} is offloaded, so a flip would not reach it. Load the model with it in memory.")
+    storage = storage_of(name, parameter).name
+    _refuse_offloaded(name, parameter)
     if len(fault.index) != len(shape):
         raise ValueError(f"{name} has shape {shape}, so its index needs {len(shape)} numbers, not {fault.index}.")
     closest = tuple(min(at, size - 1) for at, size in zip(fault.index, shape, strict=True))
     if closest != fault.index:
         raise ValueError(f"Index {fault.index} is outside {name}, of shape {shape}. The nearest valid is {closest}.")
-    if fault.format not in (None, form.name):
-        raise ValueError(
-            f"This fault flips {fault.format} bits, but {name} is stored as {form.name}. "
-            f"Load the model with storage={fault.format!r}."
-        )
+    _checked_format(fault, name, storage)
+    form = storage_of(name, parameter, fault.scale)
     if fault.bits[-1] >= form.width:
         raise ValueError(f"Bit {fault.bits[-1]} is outside {form.name}, whose highest bit is {form.width - 1}.")
+    return storage
 
 
-def as_integers(tensor: Tensor) -> Tensor:
-    """A view of a tensor's bits. Copying through it keeps even a NaN's payload."""
-    return tensor.detach().view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+def _refuse_offloaded(name: str, parameter: Tensor) -> None:
+    if parameter.is_meta:
+        raise ValueError(f"{name} is offloaded, so a flip would not reach it. Load the model with it in memory.")
 
 
-def pattern_of(value: Tensor, form: Format) -> int:
-    return int(as_integers(value.to(getattr(torch, form.name)))) % 2**form.width
+def _checked_format(fault: WeightFault | BitErrors, place: str, storage: str) -> str:
+    if fault.format not in (None, storage):
+        raise ValueError(
+            f"This fault flips {fault.format} bits, but {place} is stored as {storage}. "
+            f"Load the model with storage={fault.format!r}."
+        )
+    return storage
 
 
-def flipped(value: Tensor, form: Format, mask: int) -> Tensor:
-    """One number with the bits of `mask` flipped in its stored form."""
-    if not mask:
-        return value
-    stored = value.to("cpu", getattr(torch, form.name), copy=True)
-    as_integers(stored).bitwise_xor_(mask - (mask >> form.width - 1 << form.width))
-    return stored
+def _exposed(module: nn.Module, fault: BitErrors) -> tuple[tuple[Region, tuple[int, ...]], ...]:
+    """Each region that `fault` covers, with the bits of each number there that may flip."""
+    regions = []
+    for name, parameter in select(module, fault.layers or None, fault.modules or "all").items():
+        _refuse_offloaded(name, parameter)
+        regions += [Region.of(name, parameter, scale) for scale in ([False, True] if codes_of(parameter) else [False])]
+    widest = max(region.width for region in regions)
+    if fault.bits and fault.bits[-1] >= widest:
+        raise ValueError(f"Bit {fault.bits[-1]} is outside these parameters, whose highest bit is {widest - 1}.")
+    exposed = tuple((r, tuple(bit for bit in fault.bits or range(widest) if bit < r.width)) for r in regions)
+    size = sum(region.size * len(bits) for region, bits in exposed)
+    if fault.rate * size > MAX_FLIPS:
+        raise ValueError(
+            f"A rate of {fault.rate:g} flips about {fault.rate * size:,.0f} of these {size:,} bits, and the limit is "
+            f"{MAX_FLIPS:,}. Use a rate below {MAX_FLIPS / size:.2g}, or narrow it with layers= or modules=."
+        )
+    return exposed
 
 
-def write(tensor: Tensor, index: tuple[int, ...], value: Tensor) -> None:
-    with torch.inference_mode(tensor.is_inference()):
-        as_integers(tensor.data)[index] = as_integers(value.to(tensor.dtype)).item()
+@lru_cache(maxsize=16)
+def _flips(fault: BitErrors, exposed: tuple[tuple[Region, tuple[int, ...]], ...]) -> tuple[BitFlip, ...]:
+    starts = [0, *itertools.accumulate(region.size * len(bits) for region, bits in exposed)]
+    hit: dict[tuple[int, int], list[int]] = {}
+    for position in fault.positions(starts[-1]):
+        which = bisect.bisect_right(starts, position) - 1
+        bits = exposed[which][1]
+        element, nth = divmod(position - starts[which], len(bits))
+        hit.setdefault((which, element), []).append(bits[nth])
+    shared = {"start": fault.start, "stop": fault.stop, "agent": fault.agent}
+    return tuple(exposed[which][0].flip(element, bits, **shared) for (which, element), bits in hit.items())

@@ -1,5 +1,6 @@
 """What faults do to their weights, bit by bit."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,8 @@ if TYPE_CHECKING:
     from agentfault.bits import WeightChange
     from agentfault.faults.base import Fault
 
-_SHOWN = {"parameter", "index", "bits", "format"}
+_SHOWN = {"parameter", "index", "bits", "format", "scale"}
+_MANY = "  # Only its largest changes are listed."
 
 
 def changes_html(changes: Sequence["WeightChange"]) -> str:
@@ -35,7 +37,8 @@ def faults_text(faults: Sequence["Fault"], changes: Sequence["WeightChange"]) ->
 
 def _others(faults: Sequence["Fault"]) -> list[str]:
     others = [fault for fault in faults if not {"index"} <= fault.arguments().keys() <= _SHOWN]
-    return [*map(repr, others[:MOST_ROWS]), *more(len(others), MOST_ROWS)]
+    lines = [repr(fault) + (_MANY if "rate" in vars(fault) and fault.level == "hardware" else "") for fault in others]
+    return [*lines[:MOST_ROWS], *more(len(lines), MOST_ROWS)]
 
 
 def _change(change: "WeightChange") -> str:
@@ -45,12 +48,15 @@ def _change(change: "WeightChange") -> str:
         for label, pattern in (("old", change.old), ("new", change.new))
     ]
     place = code(f"{change.parameter}{list(change.index)}")
-    head = ["", "sign", "exponent", "mantissa", "hex", "value"]
-    return f"<div><b>{place}</b> in {form.name}, {change.flipped}{table(head, rows)}</div>"
+    head = ["", *dict.fromkeys(map(form.field, reversed(range(form.width)))), "hex", "value"]
+    if change.old_weight is not None:
+        head.append("weight")
+        rows = [[*row, code(f"{weight:.6g}")] for row, weight in zip(rows, change.weight, strict=True)]
+    return f"<div><b>{place}</b> in {change.stored_as}, {change.flipped}{table(head, rows)}</div>"
 
 
 def _fields(change: "WeightChange", pattern: int) -> list[str]:
-    fields = dict.fromkeys(("sign", "exponent", "mantissa"), "")
+    fields: defaultdict[str, str] = defaultdict(str)
     for bit in reversed(range(change.form.width)):
         digit = str(pattern >> bit & 1)
         fields[change.form.field(bit)] += marked(digit) if bit in change.bits else digit

@@ -47,7 +47,7 @@ def test_an_interrupt_at_any_line_leaves_the_weights_as_they_were():
     module = nn.Linear(2, 2)
     before = bits_of(module)
     faults = [BitFlip("weight", (0, 1), 30), BitFlip("weight", (0, 1), 3), BitFlip("bias", 1, 31)]
-    guarded = {"__enter__", "_undo", "_show", "_under", "_flips_at", "_clean_value", "write", "flipped"}
+    guarded = {"__enter__", "_undo", "refresh", "_held", "held", "_clean", "read", "write"}
     for nth in itertools.count():
         lines = itertools.count()
 

@@ -1,0 +1,128 @@
+"""Matrices stored as codes and scales. torchao quantises and dequantises, and the parameter holds the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from agentfault.bits import QUANTISED, SCALE, Format, WeightChange
+from agentfault.faults.bitflip import WeightFault, under
+from agentfault.faults.selection import block_matrices
+from agentfault.faults.storage import Index, Patterns, as_integers, pattern_of, signed_under
+
+CODES_ATTRIBUTE = "agentfault_codes"
+INT4_GROUP = 32
+
+
+def _torchao() -> Any:
+    if not find_spec("torchao"):
+        raise ValueError('Quantised storage needs torchao. Install it with: pip install "agentfault-lab[quantised]"')
+    return import_module("torchao.quantization")
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """A quantised matrix, on the CPU. Runs of weights along `axis`, the input's, form groups that share a scale.
+
+    `scales` has the matrix's shape with one entry a group on that axis, and `codes` has a further axis for the group.
+    """
+
+    form: Format
+    axis: int
+    codes: Tensor
+    scales: Tensor
+
+    @property
+    def group(self) -> int:
+        return self.codes.shape[-1]
+
+    def first_weight(self, scale: Index) -> Index:
+        """The index of the first weight that uses the scale at this index of `scales`."""
+        return self._along(scale, scale[self.axis] * self.group)
+
+    def site(self, fault: WeightFault) -> object:
+        return fault.scale, self._scale_of(fault.index) if fault.scale else fault.index
+
+    def held(self, faults: Sequence[WeightFault], clean: Patterns, dtype: torch.dtype) -> Patterns:
+        groups: dict[Index, list[WeightFault]] = {}
+        for fault in faults:
+            groups.setdefault(self._scale_of(fault.index), []).append(fault)
+        old, new = (as_integers(self._values(each, dtype)) for each in ({at: [] for at in groups}, groups))
+        firsts, differs = [self.first_weight(at) for at in groups], old != new
+        return {
+            self._along(firsts[row], firsts[row][self.axis] + offset): value
+            for (row, offset), value in zip(differs.nonzero().tolist(), new[differs].tolist(), strict=True)
+        }
+
+    def change(self, earlier: Sequence[WeightFault], fault: WeightFault, clean: Tensor) -> WeightChange:
+        at, offset = self._scale_of(fault.index), fault.index[self.axis] % self.group
+        form, number = (SCALE, self.scales[at]) if fault.scale else (self.form, self.codes[at][offset])
+        stages = (list(earlier), [*earlier, fault])
+        old, new = (under(pattern_of(number, form), faults) for faults in stages)
+        weights = (pattern_of(self._values({at: faults}, clean.dtype)[0, offset].float(), SCALE) for faults in stages)
+        return WeightChange(fault.parameter, fault.index, form.name, old, new, fault.scale * self.group, *weights)
+
+    def _values(self, groups: dict[Index, list[WeightFault]], dtype: torch.dtype) -> Tensor:
+        """These groups, one a row, dequantised under their faults."""
+        picked = torch.tensor(list(groups)).unbind(1)
+        codes, scales = as_integers(self.codes)[picked], as_integers(self.scales)[picked]
+        for row, faults in enumerate(groups.values()):
+            by_offset: dict[int | None, list[WeightFault]] = {}
+            for fault in faults:
+                by_offset.setdefault(None if fault.scale else fault.index[self.axis] % self.group, []).append(fault)
+            for offset, here in by_offset.items():
+                form, number = (SCALE, scales[row]) if offset is None else (self.form, codes[row, offset])
+                number.fill_(signed_under(int(number), here, form))
+        return _dequantised(codes.view(self.codes.dtype), scales.view(self.scales.dtype)).to(dtype)
+
+    def _scale_of(self, index: Index) -> Index:
+        return self._along(index, index[self.axis] // self.group)
+
+    def _along(self, index: Index, at: int) -> Index:
+        return (*index[: self.axis], at, *index[self.axis + 1 :])
+
+
+def codes_of(parameter: Tensor) -> Codes | None:
+    return getattr(parameter, CODES_ATTRIBUTE, None)
+
+
+def quantise(module: nn.Module, storage: str, *, hollow: bool = False) -> None:
+    """Store the blocks' matrices in this format. With `hollow`, give them only its shapes, as a plan needs."""
+    form, library = QUANTISED[storage], _torchao()
+    turned = {id(layer.weight) for layer in module.modules() if isinstance(layer, Conv1D)}
+    for name, parameter in block_matrices(module).items():
+        if parameter.is_meta:
+            raise ValueError(f"{name} is offloaded, so it cannot be stored as {storage}. Load it into memory.")
+        axis = 0 if id(parameter) in turned else parameter.ndim - 1
+        length = parameter.shape[axis]
+        group = INT4_GROUP if storage == "int4" and length % INT4_GROUP == 0 else length
+        shape = (*parameter.movedim(axis, -1).shape[:-1], length // group, group)
+        if hollow:
+            codes, scales = torch.zeros((), dtype=torch.int8).expand(shape), torch.zeros(()).expand(shape[:-1])
+        else:
+            rows = parameter.data.movedim(axis, -1).to("cpu", torch.float32).reshape(-1, group).contiguous()
+            codes, scales = _quantised(library, rows, form)
+            values = _dequantised(codes, scales).view(*shape[:-2], length).movedim(-1, axis)
+            parameter.data = values.to(parameter.device, parameter.dtype).contiguous()
+        stored = Codes(form, axis, codes.view(shape).movedim(-2, axis), scales.view(shape[:-1]).movedim(-1, axis))
+        setattr(parameter, CODES_ATTRIBUTE, stored)
+
+
+def _quantised(library: Any, rows: Tensor, form: Format) -> tuple[Tensor, Tensor]:
+    """The codes of each row and its scale: symmetric, to the nearest, with no calibration."""
+    if form.name == "fp8":
+        # The bound keeps a row of zeros from a scale of 0.
+        stored = library.Float8Tensor.from_hp(rows, granularity=library.PerRow(), hp_value_lb=1e-12)
+        return stored.qdata, stored.scale.flatten()
+    block, limits = (1, rows.shape[1]), (-(2**form.mantissa_bits), 2**form.mantissa_bits - 1)
+    scales, zeros = library.choose_qparams_affine(rows, library.MappingType.SYMMETRIC, block, torch.int8, *limits)
+    return library.quantize_affine(rows, block, scales, zeros, torch.int8, *limits), scales
+
+
+def _dequantised(codes: Tensor, scales: Tensor) -> Tensor:
+    return _torchao().dequantize_affine(codes, (1, codes.shape[1]), scales, None, codes.dtype)

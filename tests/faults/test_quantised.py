@@ -1,0 +1,181 @@
+import json
+import math
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from torchao.quantization import Float8Tensor, IntxUnpackedToInt8Tensor
+
+import agentfault as af
+from agentfault.bits import QUANTISED, mask
+from agentfault.campaigns.outline import outline
+from agentfault.faults import quantised
+from agentfault.faults.injection import values_under
+from agentfault.faults.quantised import codes_of, quantise
+from tests.faults.support import bits_of, changed
+from tests.tiny import tiny_module, tiny_tokenizer
+
+QUERY = "model.layers.1.self_attn.q_proj.weight"
+
+
+@cache
+def stored(storage, family="llama", dtype="float32"):
+    module = tiny_module(family, dtype)
+    quantise(module, storage)
+    return module
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    tiny_module("llama").save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(("storage", "dtype"), [("int8", torch.int8), ("fp8", torch.float8_e4m3fn)])
+def test_every_code_has_the_value_that_torch_gives_it(storage, dtype):
+    theirs = torch.arange(256, dtype=torch.uint8).view(dtype).double()
+    ours = torch.tensor([QUANTISED[storage].value(pattern) for pattern in range(256)], dtype=torch.double)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    assert [QUANTISED["int4"].value(pattern) for pattern in range(16)] == [*range(8), *range(-8, 0)]
+
+
+@pytest.mark.parametrize("storage", QUANTISED)
+def test_a_flip_gives_the_matrix_of_the_librarys_own_tensor_with_that_flip(storage):
+    original, module = tiny_module("llama", "float32").get_parameter(QUERY).data, stored(storage)
+    if storage == "fp8":
+        theirs = Float8Tensor.from_hp(original)
+    else:
+        theirs = IntxUnpackedToInt8Tensor.from_hp(
+            original, (1, 32 if storage == "int4" else 64), getattr(torch, storage)
+        )
+    assert torch.equal(module.get_parameter(QUERY), theirs.dequantize())
+    theirs.qdata.view(torch.int8)[3, 40] ^= 0b101
+    theirs.scale.view(torch.int32)[3, -1] ^= 1 << 24
+    with (
+        af.inject(module, af.BitFlip(QUERY, (3, 40), (0, 2))),
+        af.inject(module, af.BitFlip(QUERY, (3, 63), 24, scale=True)),
+    ):
+        assert torch.equal(module.get_parameter(QUERY), theirs.dequantize())
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.sampled_from(list(QUANTISED)), st.sampled_from(["llama", "gpt2", "qwen3_moe"]), st.booleans(), st.integers(0))
+def test_a_code_changes_one_weight_and_a_scale_only_its_group(storage, family, scale, seed):
+    module = stored(storage, family)
+    (fault,) = af.sample_faults(module, 1, seed=seed, scale=scale)
+    parameter, before = module.get_parameter(fault.parameter), bits_of(module)
+    axis, group = 0 if family == "gpt2" else parameter.ndim - 1, codes_of(parameter).group if scale else 1
+    clean = parameter.data.clone()
+    with af.inject(module, fault) as injection:
+        (change,), hit = injection.changes, changed(module, before)
+        assert change.weight == pytest.approx((clean[fault.index].item(), parameter[fault.index].item()), nan_ok=True)
+        assert torch.equal(values_under(parameter), clean)
+    at = fault.index
+    assert hit and hit <= {(fault.parameter, (*at[:axis], at[axis] + n, *at[axis + 1 :])) for n in range(group)}
+    assert (change.old ^ change.new, change.shared_by, fault.format) == (mask(fault.bits), scale * group, storage)
+    assert not changed(module, before)
+
+
+def test_the_sign_of_a_4_bit_code_is_bit_3():
+    module = stored("int4")
+    step = codes_of(module.get_parameter(QUERY)).scales[0, 0].item()
+    for column in range(32):
+        (change,) = af.inject(module, af.BitFlip(QUERY, (0, column), 3)).changes
+        assert change.new_value - change.old_value == (8 if change.old_value < 0 else -8)
+        assert change.weight[1] == pytest.approx(change.new_value * step)
+
+
+def test_two_weights_of_one_group_name_the_same_scale():
+    module = stored("int4")
+    before = bits_of(module)
+    with af.inject(module, [af.BitFlip(QUERY, (5, column), 30, scale=True) for column in (32, 63)]) as injection:
+        assert not changed(module, before)
+        assert injection.changes[1].new == injection.changes[0].old
+
+
+def test_each_scale_is_as_likely_however_long_its_row():
+    faults = af.sample_faults(stored("int8"), 2000, modules=["down_proj", "o_proj"], scale=True)
+    assert stats.binomtest(sum(fault.module == "mlp.down_proj" for fault in faults), 2000).pvalue > 0.001
+
+
+@pytest.mark.parametrize("storage", QUANTISED)
+def test_a_row_of_zeros_stays_zero(storage):
+    module = tiny_module("llama", num_hidden_layers=2)
+    module.get_parameter(QUERY).data[0] = 0
+    quantise(module, storage)
+    assert not module.get_parameter(QUERY)[0].any()
+
+
+def test_the_display_names_the_stored_number_and_the_weight():
+    code, scale = (af.inject(stored("int8"), af.BitFlip(QUERY, (0, 0), 6, scale=scale)) for scale in (False, True))
+    for text in (repr(code), code._repr_html_()):
+        assert "int8 code, bit 6 (integer)" in text and f"{code.changes[0].weight[1]:.6g}" in text
+        assert "exponent" not in text
+    assert "float32 scale of 64 weights, bit 6 (mantissa)" in repr(scale)
+
+
+@pytest.mark.parametrize("keywords", [{"storage": "int4"}, {"storage": torch.float8_e4m3fn, "dtype": "float32"}])
+def test_a_folder_a_passed_model_and_an_outline_agree(folder, keywords):
+    passed = tiny_module("llama")
+    before = bits_of(passed)
+    loaded, wrapped = af.load_model(folder, **keywords), af.load_model(passed, tokenizer=tiny_tokenizer(), **keywords)
+    again = af.load_model(loaded.module, tokenizer=tiny_tokenizer())
+    formats = ("int4", "bfloat16") if keywords["storage"] == "int4" else ("fp8", "float32")
+    for model in (loaded, wrapped, again):
+        assert (model.numerics()["storage"], model.numerics()["dtype"]) == formats
+        assert not changed(model.module, bits_of(loaded.module))
+    assert again.module is loaded.module and not changed(passed, before)
+    hollow = outline({key: value for key, value in loaded.source.items() if value}).module
+    for scale in (False, True):
+        assert af.sample_faults(hollow, 20, scale=scale) == af.sample_faults(loaded, 20, scale=scale)
+    assert af.BitErrors(1e-4).flips(hollow) == af.BitErrors(1e-4).flips(loaded)
+
+
+def test_bit_errors_reach_codes_scales_and_the_other_parameters_by_their_bits():
+    module = stored("int4", dtype="bfloat16")
+    sizes = {("int4", False): 0, ("int4", True): 0, ("bfloat16", False): 0}
+    for parameter in module.parameters():
+        codes = codes_of(parameter)
+        sizes["int4" if codes else "bfloat16", False] += parameter.numel() * (4 if codes else 16)
+        sizes["int4", True] += 32 * codes.scales.numel() if codes else 0
+    flips = af.BitErrors(1e-3).flips(module)
+    for kind, size in sizes.items():
+        hits = sum(len(flip.bits) for flip in flips if (flip.format, flip.scale) == kind)
+        assert abs(hits - size / 1000) < 4 * math.sqrt(size / 1000)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: af.inject(stored("int8"), af.BitFlip(QUERY, (0, 0), 3, format="bf16")), "storage='bfloat16'"),
+        (lambda: af.inject(stored("int8"), af.BitErrors(0, format="fp8")), "stored as int8.*storage='fp8'"),
+        (lambda: af.inject(tiny_module(), af.BitFlip(QUERY, (0, 0), 3, format="int4")), "storage='int4'"),
+        (lambda: af.inject(stored("int4"), af.BitFlip(QUERY, (0, 0), 4)), "highest bit is 3"),
+        (lambda: af.inject(stored("int8"), af.BitFlip("model.norm.weight", 0, 4, scale=True)), "has no scales"),
+        (lambda: af.sample_faults(tiny_module(), 1, scale=True), "has no scales"),
+        (lambda: af.sample_faults(stored("int8"), 1, modules="all"), "mix 8-bit and 32-bit"),
+        (lambda: af.load_model(tiny_module(), tokenizer=tiny_tokenizer(), dtype="int8"), "Use storage='int8'"),
+    ],
+)
+def test_what_does_not_fit_the_format_is_refused(attempt, message):
+    with pytest.raises(ValueError, match=message):
+        attempt()
+
+
+def test_a_quantised_checkpoint_is_refused_by_name(tmp_path):
+    config = tiny_module("llama").config.to_dict() | {"quantization_config": {"quant_method": "bitsandbytes"}}
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    for load in (af.load_model, lambda folder: outline({"model": str(folder)})):
+        with pytest.raises(ValueError, match="already quantised, with bitsandbytes"):
+            load(tmp_path)
+
+
+def test_without_the_library_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setattr(quantised, "find_spec", lambda name: None)
+    with pytest.raises(ValueError, match=r"agentfault-lab\[quantised\]"):
+        quantise(tiny_module(), "int8")
