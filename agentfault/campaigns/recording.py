@@ -44,6 +44,7 @@ class Progress:
         self.header = header if header and self.run_ids else {}
         self.refuse_differences("settings", plan.identity())
         self.strata = plan.join_strata(self.header.get("strata", {}))
+        self.conditions = plan.join_conditions(self.header.get("conditions", {}))
 
     def refuse_differences(self, part: str, ours: dict[str, Any]) -> None:
         stored = self.header.get(part, ours)
@@ -99,6 +100,7 @@ class Recorder:
         provenance = provenance | {"software": seen if software in seen else [*seen, software]}
         settings = progress.plan.identity()
         progress.header = {"model": model, "settings": settings, "strata": progress.strata, "provenance": provenance}
+        progress.header |= {"conditions": progress.conditions} if progress.conditions else {}
         self._writer.declare(progress.header)
 
     def keep(self, finished: Finished) -> None:
