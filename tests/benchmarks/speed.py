@@ -21,13 +21,17 @@ def timed(work, *arguments, **keywords):
     return work(*arguments, **keywords), time.perf_counter() - start
 
 
-def ours(model, part, tasks):
-    """Seconds, and the runs that count. Each part starts with empty caches, and pays for its clean twins."""
+def empty_caches(model):
     runner = model.engine.setup.runner
     runner.clean, runner.faulted = PrefixCache(runner.clean.budget), PrefixCache(runner.faulted.budget)
     runner._clean_replies = CleanReplies()
     runner.work.clear()
     gc.collect()
+
+
+def ours(model, part, tasks):
+    """Seconds, and the runs that count. Each part starts with empty caches, and pays for its clean twins."""
+    empty_caches(model)
     if part == "clean":
         run, seconds = timed(af.run_agent, model, CLEAN_TASK, progress=False)
         return seconds, [run]
