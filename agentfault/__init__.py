@@ -11,6 +11,7 @@
 Each name is imported on first use, so reading results never loads torch or Inspect.
 """
 
+import logging
 import os
 from importlib import import_module
 from importlib.metadata import version
@@ -51,6 +52,9 @@ if TYPE_CHECKING:
 # Torch's threads otherwise spin while they wait for each other, which slows decoding tenfold once another program
 # takes a core. Torch reads this as it loads.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# transformers imports torchao if it is installed, which then reports the GPU kernels that it cannot load.
+logging.getLogger("torchao").setLevel(logging.ERROR)
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in record.getMessage())
 
 _HOMES = {
     "ActivationFlip": "faults.transient",
