@@ -138,8 +138,8 @@ class ConditionTable(SweepTable):
     scale: bool | None = None
     start: Numbers | None = None
     stop: Numbers | None = None
-    turn: Numbers | None = None
-    token: Numbers | None = None
+    turns: int | None = None
+    tokens: int | None = None
     agent: Text | None = None
     include_bits: Numbers | None = None
 
