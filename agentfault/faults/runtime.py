@@ -44,6 +44,6 @@ def _number(name: str, value: object, high: float) -> float | None:
         return None
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r:.200}.")
-    if not 0 <= float(value) <= high:
-        raise ValueError(f"{name} is {value}, and must be from 0 to {high:g}.")
+    if value < 0 or not value <= high:
+        raise ValueError(f"{name} is {value!r:.60}, and must be from 0 to {high:g}.")
     return float(value)
