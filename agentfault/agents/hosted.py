@@ -72,6 +72,7 @@ class HostedModel:
     def writer(self, settings: Settings, log: Log, priority: int = 0, on_tokens: OnTokens | None = None) -> Asking:
         if settings.reply_prefix:
             raise ValueError(f"reply_prefix needs a local model, and {self.name} is hosted.")
+        is_twin = not (log.faults or settings.guards)
 
         async def write(ask: Ask) -> Answer:
             temperature = settings.temperature if ask.temperature is None else ask.temperature
@@ -80,9 +81,9 @@ class HostedModel:
             key = repr(
                 (self.name, log.seed, ask.agent, ask.turn, ask.attempt, ask.max_tokens, temperature, prompt_hash)
             )
-            answer = _clean_replies.get(key) if log.faults and not log.fired else None
+            answer = _clean_replies.get(key) if not is_twin and not log.fired else None
             answer = answer or await self._generate(ask, config, prompt_hash)
-            if not log.faults:
+            if is_twin:
                 _clean_replies.pop(key, None)
                 _clean_replies[key] = answer
                 if len(_clean_replies) > KEPT_REPLIES:
