@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint that applies faults to any agent's requests."""

@@ -1,0 +1,76 @@
+"""The ASGI application: each request from its first byte to its last, or until the client hangs up."""
+
+import asyncio
+import logging
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from agentfault.server import faulting
+from agentfault.server.blocks import Block
+from agentfault.server.delivery import Delivery, send_body, send_head
+from agentfault.server.exchange import Incoming, Outgoing, Refusal, Source
+from agentfault.server.reading import read
+from agentfault.server.record import Record
+from agentfault.server.redaction import Redactor
+
+_OTHER_APIS = ("/responses", "/completions", "/messages")
+
+
+class Protocol(H11Protocol):
+    """Hands each request its connection, since ASGI has no way to reset or cut one."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.app_state = {"transport": transport}
+
+
+@dataclass(eq=False)
+class App:
+    source: Source
+    record: Record
+    redactor: Redactor
+    members: Mapping[str, str]
+    private: bool
+    blocks: list[Block] = field(default_factory=list)
+    _numbers: "count[int]" = field(default_factory=count)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            request = await read(Request(scope, receive), self.members, private=self.private)
+        except ClientDisconnect:
+            return
+        except Refusal as refusal:
+            await send_head(send, refusal.response)
+            await send_body(send, refusal.response.body)
+            return
+        delivery = Delivery(request, next(self._numbers), self.record, self.redactor)
+
+        async def respond() -> None:
+            await delivery.deliver(await self._answer(request), send, scope["state"]["transport"])
+
+        async with request.cleanup, asyncio.TaskGroup() as group:
+            responding = group.create_task(respond())
+            await receive()  # Returns once the response is complete or the connection is gone.
+            responding.cancel()
+        delivery.record("hung_up")
+
+    async def _answer(self, request: Incoming) -> Outgoing:
+        blocks = list(self.blocks)
+        try:
+            if blocks and request.is_chat:
+                return await faulting.answer(request, self.source, [block.conversation(request) for block in blocks])
+            if blocks and request.path in _OTHER_APIS:
+                warnings.warn(f"Faults act on /chat/completions, and this agent calls {request.path}.", stacklevel=1)
+            return await self.source.answer(request)
+        except Refusal as refusal:
+            return refusal.response
+        except Exception as error:
+            logging.getLogger(__name__).exception("The server could not answer a request.")
+            return Refusal(500, "agentfault_error", f"No fault caused this error: {error!r:.300}").response

@@ -1,0 +1,120 @@
+"""A request and its response, as they pass between the client, the faults and what the server serves."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from agentfault.faults.base import Fault
+from agentfault.records import Firing
+
+Json = dict[str, Any]
+Headers = list[tuple[str, str]]
+
+Ending = Literal["complete", "cut", "reset", "timeout", "hung_up"]
+"""How an exchange ended. The server breaks off the three in the middle, and the client the last."""
+
+CHAT = "/chat/completions"
+JSON = "application/json"
+EVENTS = "text/event-stream"
+MAX_REPLY_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Incoming:
+    """`path` follows /v1, as it was spelt. `json` is the body, if that is JSON.
+
+    `agent` is the member of a team that sent it, and `hardware` the faults for the model that answers it. `firings`
+    grows as faults act. `cleanup` is closed when the exchange ends, however it does.
+    """
+
+    method: str
+    path: str
+    query: str
+    headers: Headers
+    body: bytes
+    json: Any
+    conversation: str | None
+    agent: str
+    trace_id: str
+    turn: int = 0
+    hardware: tuple[Fault, ...] = ()
+    firings: list[Firing] = field(default_factory=list)
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+
+    @property
+    def is_chat(self) -> bool:
+        return (self.method, self.path.rstrip("/")) == ("POST", CHAT)
+
+    @property
+    def streams(self) -> bool:
+        return self.is_chat and bool(self.json.get("stream"))
+
+    def fire(self, fault: Fault, place: str, before: str, after: str) -> None:
+        trace_id = f"{self.trace_id}-{len(self.firings)}"
+        self.firings.append(Firing(trace_id, repr(fault), self.agent, self.turn, place, before, after))
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """With the ending "cut" the connection closes after `body`. With "reset" or "timeout" nothing is sent."""
+
+    status: int
+    headers: Headers
+    body: bytes | AsyncIterator[bytes] = b""
+    ending: Ending = "complete"
+
+    @property
+    def streams(self) -> bool:
+        return dict(self.headers).get("content-type", "").startswith(EVENTS)
+
+    async def whole(self) -> tuple[bytes, Ending]:
+        """All of the body, and whether it came to its end."""
+        if isinstance(self.body, bytes):
+            return self.body, self.ending
+        data = bytearray()
+        try:
+            async for piece in self.body:
+                data += piece
+                if len(data) > MAX_REPLY_BYTES:
+                    raise Refusal(502, "reply_too_large", f"The reply is past the limit of {MAX_REPLY_BYTES:,} bytes.")
+        except BrokenStream:
+            return bytes(data), "cut"
+        return bytes(data), self.ending
+
+
+class Source(Protocol):
+    """What a server serves: an upstream, a local model or a record. `module` has the weights, if they are at hand."""
+
+    name: str
+    module: Any
+
+    async def answer(self, request: Incoming) -> Outgoing: ...
+
+    async def close(self) -> None: ...
+
+
+class Refusal(Exception):
+    """An error that the client is told of, in OpenAI's shape."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.response = error_response(status, code, f"agentfault: {message}")
+
+
+class BrokenStream(Exception):
+    """A source's stream ended before its time."""
+
+
+def encoded(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def json_response(value: Any, status: int = 200) -> Outgoing:
+    return Outgoing(status, [("content-type", JSON)], encoded(value))
+
+
+def error_response(status: int, code: str, message: str) -> Outgoing:
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    return json_response({"error": {"message": message, "type": kind, "param": None, "code": code}}, status)

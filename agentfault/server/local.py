@@ -1,0 +1,179 @@
+"""A model from `load_model()` behind the endpoint."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from agentfault.agents.layers import Answer, Ask, Log
+from agentfault.agents.settings import MAX_TOKENS, Settings
+from agentfault.agents.writer import Backend
+from agentfault.engine.model import Model
+from agentfault.engine.requests import ContextError, Watch
+from agentfault.faults.base import Fault
+from agentfault.faults.injection import describe
+from agentfault.faults.scope import injected
+from agentfault.server import streams
+from agentfault.server.completions import parsed
+from agentfault.server.exchange import EVENTS, Incoming, Json, Outgoing, Refusal, json_response
+from agentfault.server.reading import Chat, checked_chat, text_of
+
+MAX_STOPS = 16
+BYTES_A_TOKEN = 64
+"""A body with more for each token of the context cannot fit, and is refused without being tokenized."""
+
+_UNSETTLED = 16
+"""A stream holds back this many characters, which may yet become a tag or part of another character."""
+
+
+class Local:
+    """Each request is read afresh, under exactly the hardware faults that it carries."""
+
+    def __init__(self, model: Any) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(f"serve() takes a model from load_model() or a URL, not a {type(model).__name__}.")
+        if injected(model):
+            raise ValueError("serve() cannot start inside inject(model, ...). Use inject(server, ...) once it runs.")
+        model.numerics()  # Takes in weights that were edited by hand.
+        self.name, self.module, self._model = model.name, model.module, model
+        self._change = lru_cache(256)(partial(_change, model.module))
+
+    async def answer(self, request: Incoming) -> Outgoing:
+        if (request.method, request.path.rstrip("/")) == ("GET", "/models"):
+            listed = {"id": self.name, "object": "model", "created": 0, "owned_by": "agentfault"}
+            return json_response({"object": "list", "data": [listed]})
+        if not request.is_chat:
+            raise Refusal(404, "unknown_url", "A local model serves POST /v1/chat/completions and GET /v1/models.")
+        if len(request.body) > BYTES_A_TOKEN * self._model.context:
+            raise Refusal(400, "context_length_exceeded", f"The context holds {self._model.context:,} tokens.")
+        chat = checked_chat(request.json)
+        stops = list(filter(None, [chat.stop] if isinstance(chat.stop, str) else chat.stop or ()))
+        if chat.n not in (None, 1) or len(stops) > MAX_STOPS:
+            raise Refusal(400, "invalid_request", f"A local model takes n=1, and at most {MAX_STOPS} texts in `stop`.")
+        ask = self._ask(request, chat, stops)
+        head = {"id": f"chatcmpl-{request.trace_id}", "created": int(time.time()), "model": self.name}
+        arriving: asyncio.Queue[list[int]] = asyncio.Queue()
+        writing = asyncio.create_task(self._write(request, chat, ask, arriving))
+        writing.add_done_callback(lambda _: arriving.put_nowait([]))
+        request.cleanup.callback(writing.cancel)
+        # Only the end of a reply shows which of its text is a call.
+        live = request.streams and not ask.tools
+        first = await arriving.get() if live else []
+        if not (first or request.streams):
+            return json_response(_completion(head, await writing, stops))
+        if not first:
+            await writing  # A refusal must come before the stream's status.
+
+        async def stream() -> AsyncIterator[bytes]:
+            tokens, new, sent = [], first, ""
+            yield streams.chunk(head, {"role": "assistant"})
+            while new:
+                tokens += new
+                if arriving.empty() and (more := self._settled(tokens, stops)[len(sent) :]):
+                    sent += more
+                    yield streams.chunk(head, {"content": more})
+                new = await arriving.get()
+            rest = _completion(head, await writing, stops)
+            message = rest["choices"][0]["message"]
+            del message["role"]
+            if sent:
+                message["content"] = message["content"][len(sent) :]
+            if not (chat.stream_options or {}).get("include_usage"):
+                del rest["usage"]
+            yield b"".join([*streams.events(rest), streams.DONE])
+
+        return Outgoing(200, [("content-type", EVENTS)], stream())
+
+    async def close(self) -> None:
+        """The model stays loaded."""
+
+    def _ask(self, request: Incoming, chat: Chat, stops: list[str]) -> Ask:
+        body, decode = request.json, self._model.chat.decode
+
+        def stopped(tokens: list[int]) -> bool:
+            return any(stop in decode(tokens[-len(stop.encode()) - 1 :]) for stop in stops)
+
+        tools = () if body.get("tool_choice") == "none" else tuple(body.get("tools") or ())
+        most = chat.max_completion_tokens or chat.max_tokens or MAX_TOKENS
+        messages, watch = tuple(map(_message, body["messages"])), Watch(stop=stopped if stops else None)
+        return Ask(request.agent, request.turn, request.turn, messages, tools, most, request.hardware, watch)
+
+    async def _write(self, request: Incoming, chat: Chat, ask: Ask, arriving: asyncio.Queue[list[int]]) -> Answer:
+        loop, model = asyncio.get_running_loop(), self._model
+        log = Log((chat.seed or 0, request.conversation or "server"), ask.faults)
+
+        def arrived(_: int, tokens: list[int]) -> None:
+            loop.call_soon_threadsafe(arriving.put_nowait, list(tokens))
+
+        backend = Backend(self.name, model.chat, model.engine.submit, self.module)
+        try:
+            answer = await backend.writer(Settings(temperature=chat.temperature or 0), log, on_tokens=arrived)(ask)
+        except ValueError as error:
+            code = "context_length_exceeded" if isinstance(error, ContextError) else "invalid_request"
+            raise Refusal(400, code, str(error)) from None
+        told = {firing.fault: (firing.place, firing.before, firing.after) for firing in log.firings}
+        for fault in filter(log.fired.__contains__, ask.faults):
+            request.fire(fault, *(told.get(repr(fault)) or await asyncio.to_thread(self._change, fault)))
+        return answer
+
+    def _settled(self, tokens: list[int], stops: list[str]) -> str:
+        """The start of the reply's text that no later token can change."""
+        chat = self._model.chat
+        held = max([_UNSETTLED, *map(len, (*stops, *chat.stop_texts))])
+        return _before(chat.parse(chat.decode(tokens), ()).content, stops)[:-held]
+
+
+def _change(module: Any, fault: Fault) -> tuple[str, str, str]:
+    changes = describe(module, [fault])
+    old, new = (
+        "\n".join(f"{c.parameter}{list(c.index)} = {c.form.value(getattr(c, side))!r}" for c in changes)
+        for side in ("old", "new")
+    )
+    return "weights", old, new
+
+
+def _message(message: Json) -> Json:
+    """In the shape that chat templates read."""
+    content = message.get("content")
+    if media := [part["type"] for part in content if part["type"] != "text"] if isinstance(content, list) else []:
+        raise Refusal(400, "invalid_request", f"A message has {media[0]!r:.50} content, and the model reads only text.")
+    shaped = {key: message.get(key) for key in ("name", "tool_call_id", "reasoning_content")}
+    role = "system" if message["role"] == "developer" else message["role"]
+    calls = [call | {"function": _function(call["function"])} for call in message.get("tool_calls") or ()]
+    return shaped | {"role": role, "content": text_of(content), "tool_calls": calls}
+
+
+def _function(function: Json) -> Json:
+    arguments = parsed(function.get("arguments", ""))
+    return {"name": function["name"], "arguments": arguments if isinstance(arguments, dict) else {}}
+
+
+def _before(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+
+
+def _completion(head: Json, answer: Answer, stops: list[str]) -> Json:
+    """A call that does not parse stays in the text, as the model wrote it."""
+    turn = answer.turn
+    broken = [call.raw for call in turn.calls if call.parse_error]
+    content = _before("\n".join(filter(None, [answer.content, *broken])), stops)
+    calls = [
+        {
+            "id": f"{head['id'][-6:]}{index:03d}",  # Some chat templates insist on nine letters and digits.
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+        }
+        for index, call in enumerate(turn.calls)
+        if not call.parse_error
+    ]
+    message: Json = {"role": "assistant", "content": content or (None if calls else "")}
+    message |= {key: value for key, value in (("tool_calls", calls), ("reasoning_content", answer.reasoning)) if value}
+    reason = "length" if turn.stop_reason in ("max_tokens", "context") else "tool_calls" if calls else "stop"
+    read, written = turn.input_tokens, len(turn.token_ids)
+    return head | {
+        "object": "chat.completion",
+        "choices": [{"index": 0, "message": message, "finish_reason": reason, "logprobs": None}],
+        "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
+    }
