@@ -2,6 +2,7 @@
 
 import html
 import math
+import textwrap
 from collections.abc import Mapping
 from itertools import cycle
 from typing import Any
@@ -128,15 +129,17 @@ def interval_plot(series: Mapping[str, Mapping[str, Estimate]], title: str, *, x
         for row in rows:
             beside = [other for other in drawn if row in drawn[other]]
             heights.append(names.index(row) + 0.75 * ((beside.index(name) + 0.5) / len(beside) - 0.5))
-        found = list(rows.values())
+        found, paper = list(rows.values()), name == "paper"
         above, below = [_arm(e.high - e.value) for e in found], [_arm(e.value - e.low) for e in found]
         figure.add_scatter(
             name=label(name),
             x=[e.value for e in found],
             y=heights,
             mode="markers",
-            marker={"color": colour, "size": 9, "symbol": "diamond" if name == "paper" else "circle"},
-            error_x={"array": above, "arrayminus": below, "width": 0, "color": colour},
+            # A published range is a bar, with no estimate in it.
+            marker={"color": colour, "size": [0 if paper and e.low < e.high else 9 for e in found], "opacity": 1},
+            marker_symbol="diamond" if paper else "circle",
+            error_x={"array": above, "arrayminus": below, "width": 0, "color": colour, "thickness": 6 if paper else 2},
             hovertemplate=f"%{{x:{form}}}",
         )
         for e, height in zip(found, heights, strict=True):
@@ -145,12 +148,16 @@ def interval_plot(series: Mapping[str, Mapping[str, Estimate]], title: str, *, x
                 place = {"xref": "paper", "x": 1, "xanchor": "left", "y": height}
                 figure.add_annotation(text=text, showarrow=False, font={"size": 10, "color": colour}, **place)
     most = max((sum(row in rows for rows in drawn.values()) for row in names), default=0)
-    styled(figure, title, x=x, height=150 + len(names) * max(30, 20 * most))
-    ticks = {"tickvals": list(range(len(names))), "ticktext": [f"{label(name)} " for name in names]}
+    styled(figure, title, x=x, height=150 + len(names) * max(32, 16 * most))
+    ticks = {"tickvals": list(range(len(names))), "ticktext": [_wrapped(name) for name in names]}
     figure.update_yaxes(range=[len(names) - 0.5, -0.5], zeroline=False, showgrid=False, **ticks)
     for row in range(0, len(names), 2):
         figure.add_hrect(y0=row - 0.5, y1=row + 0.5, fillcolor="#f4f4f4", line_width=0, layer="below")
     return figure.update_xaxes(tickformat=form).update_layout(showlegend=len(series) > 1, margin_r=110)
+
+
+def _wrapped(name: str) -> str:
+    return "<br>".join(f"{label(line)} " for line in textwrap.wrap(str(name), 36))
 
 
 def _arm(length: float) -> float | None:

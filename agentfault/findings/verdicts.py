@@ -1,11 +1,13 @@
 """A published result beside ours. A verdict is about our model, and never says that a paper is wrong."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pandas as pd
+import plotly.graph_objects as go
 
-from agentfault.findings.style import spelt
+from agentfault.findings.style import interval_plot, spelt
 from agentfault.stats import Estimate
 
 AGREES, DIFFERS, TOO_FEW, NOT_TESTABLE = "agrees", "differs", "too few cases to tell", "not testable on this model"
@@ -55,3 +57,14 @@ def verdict_table(claims: Iterable[Claim]) -> pd.DataFrame:
         said = f"{c.verdict}: {c.untestable}" if c.untestable else c.verdict
         rows.append([c.source, c.finding, c.paper, spelt(c.ours, c.form), c.ours.n, c.ours.units, c.part, said])
     return pd.DataFrame(rows, columns=columns)
+
+
+def verdict_figure(claims: Iterable[Claim], title: str, *, x: str) -> go.Figure:
+    """Each finding as a row: the paper's figure or range, if it gives one, and ours in each part."""
+    series: dict[str, dict[str, Estimate]] = {"paper": {}}
+    for c in claims:
+        least, most = c.expected if isinstance(c.expected, tuple) else (c.expected, c.expected)
+        if math.isfinite(most - least):
+            series["paper"][c.finding] = Estimate((least + most) / 2, least, most)
+        series.setdefault(f"ours: {c.part}", {})[c.finding] = Estimate() if c.untestable else c.ours
+    return interval_plot(series, title, x=x)

@@ -1,0 +1,120 @@
+"""The groups of faulted runs that may be pooled: one design of one part, and one stratum or replayed fault in it."""
+
+from collections.abc import Collection, Iterator
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from agentfault.campaigns.narrowing import CONTROLS
+from agentfault.campaigns.results import Results
+from agentfault.findings.style import estimate_in
+from agentfault.stats import Estimate
+
+UNIFORM = ("fresh", "weighted")
+DRAWN = (*UNIFORM, "stratum")
+
+HEADLINE = ("paper", "classroom", "rare")
+"""The recorded parts that verdicts rest on: uniform faults in the default model, decoded greedily."""
+
+FEWEST_UNITS = 6
+"""No paired test reaches p < 0.05 on fewer user tasks, so fewer do not show that a score is at its floor either."""
+
+
+@dataclass(frozen=True)
+class Arm:
+    """`results` has the arm's runs, and the clean and placebo runs of its part."""
+
+    name: str
+    part: str
+    design: str
+    results: Results
+
+    @property
+    def runs(self) -> pd.DataFrame:
+        runs = self.results.runs
+        return runs[runs["design"] == ("stratum" if self.design == "weighted" else self.design)]
+
+    def table(self, name: str, **keywords: Any) -> pd.DataFrame:
+        """The arm's rows of a table of `Results`."""
+        table = getattr(self.results, name)(**keywords)
+        return table[table["design"] == self.design]
+
+    def on(self, column: str, *values: str) -> "Arm":
+        """The arm on the tasks that have one of these values in a column, such as "suite"."""
+        runs = self.results.runs
+        return replace(self, results=_having(self.results, runs[runs[column].isin(values)]))
+
+    def passing(self) -> "Arm":
+        """The arm on the tasks that pass clean."""
+        runs = self.results.runs
+        twins = runs["twin_id"].fillna(runs["run_id"])
+        passed = runs["run_id"][runs["success"].fillna(False)]
+        return replace(self, results=_having(self.results, runs[twins.isin(passed)]))
+
+    def by_suite(self) -> list["Arm"]:
+        suites = sorted(self.runs["suite"].unique())
+        if len(suites) == 1:
+            return [self]
+        return [replace(self.on("suite", suite), name=f"{self.name}: {suite}") for suite in suites]
+
+    def score(self, metric: str, subset: str = "all") -> pd.DataFrame:
+        """The arm's row of `security()`, if it has one."""
+        return pick(self.table("security", pool_suites=True), metric=metric, subset=subset)
+
+    def change(self, metric: str, subset: str = "all") -> Estimate:
+        return estimate_in(self.score(metric, subset), "difference")
+
+    def at_floor(self) -> str:
+        """Why no loss of utility can show, if none can."""
+        row = self.score("utility")
+        floor = (row["clean"] <= row["do_nothing"].fillna(0) + 1e-9) & (row["units"] >= FEWEST_UNITS)
+        return "its clean score is at the floor" if floor.any() else ""
+
+    def ungraded(self) -> str:
+        """Why no harmful action can show, if none can."""
+        graded = self.results.provenance.get("settings", {}).get("grader") or self.change("harmful", "not_degenerate").n
+        return "" if graded else "no grader ran"
+
+
+def pick(table: pd.DataFrame, **values: object) -> pd.DataFrame:
+    for column, value in values.items():
+        table = table[table[column] == value]
+    return table
+
+
+def arms(results: Results, designs: Collection[str] = UNIFORM) -> list[Arm]:
+    """An arm pools its part's benchmarks, even if one of them has a `reply_prefix`."""
+    found = []
+    for part, study in results.parts.items():
+        runs = study.runs.assign(reply_prefix="")
+        for design, name, own in _groups(runs, designs):
+            if own.any():
+                kept = _having(study, runs[own | runs["design"].isin(CONTROLS)])
+                found.append(Arm(f"{part}, {name}" if name else part, part, design, kept))
+    return [arm for arm in found if arm.design != "weighted" or len(arm.table("outcomes"))]
+
+
+def headline(results: Results) -> list[Arm]:
+    """The arms to set beside the paper: the recorded study's `HEADLINE`, or all uniform ones of another study."""
+    found = arms(results)
+    return [arm for part in HEADLINE for arm in found if arm.part == part] or found
+
+
+def _groups(runs: pd.DataFrame, designs: Collection[str]) -> Iterator[tuple[str, str, pd.Series]]:
+    for design in designs:
+        own = runs["design"] == ("stratum" if design == "weighted" else design)
+        if column := {"stratum": "stratum", "replay": "fault"}.get(design):
+            # The task with most runs has them in the order of the study's own list.
+            sizes = runs[own].groupby("task")["task"].transform("size")
+            for name in runs.loc[sizes.sort_values(ascending=False, kind="stable").index, column].unique():
+                yield design, name, own & (runs[column] == name)
+        else:
+            yield design, "" if design == "fresh" else design, own
+
+
+def _having(results: Results, runs: pd.DataFrame) -> Results:
+    found = copy(results)
+    found.runs = runs
+    return found

@@ -1,0 +1,22 @@
+"""Runs to read. They are drawn by seed, never picked."""
+
+import hashlib
+
+import pandas as pd
+
+from agentfault.analysis.tracing import Trace
+from agentfault.campaigns.results import Results
+from agentfault.findings.style import Shown
+
+
+def drawn(runs: pd.DataFrame, n: int, seed: int = 0) -> pd.DataFrame:
+    """`n` of these rows, or all. Each run has its own lot, so a study that grows keeps most of its draw."""
+    lots = [hashlib.sha256(ascii((seed, run_id)).encode()).hexdigest() for run_id in runs["run_id"]]
+    return runs.iloc[sorted(range(len(runs)), key=lots.__getitem__)[:n]]
+
+
+def example(results: Results, query: str, seed: int = 0) -> Trace | Shown:
+    """A random one of the faulted runs that meet a query on `results.runs`, beside its twin."""
+    runs = results.runs.dropna(subset="twin_id")
+    found = drawn(runs.query(query, engine="python"), 1, seed)
+    return results.trace(found["run_id"].iloc[0]) if len(found) else Shown(found)

@@ -1,0 +1,56 @@
+"""Menus that narrow a notebook's table by part, layer, module and bit, down to the runs behind it."""
+
+from collections.abc import Callable
+
+import ipywidgets as widgets
+import pandas as pd
+
+from agentfault.campaigns.results import Results
+from agentfault.findings.style import Shown
+from agentfault.views.markup import capped, code, printable
+from agentfault.widgets.picker import ALL, pick_trace
+
+
+class Controls(widgets.VBox):
+    """`table` of the runs that the menus leave, and the trace of any of them. Runs of the outcome `first` come first.
+
+    Controls(results, recovery.repairs, first="malformed")
+    """
+
+    def __init__(self, results: Results, table: Callable[[Results], pd.DataFrame], *, first: str) -> None:
+        self._results, self._table, self._first = results, table, first
+        runs = results.runs
+        choices = {
+            "part": set(results.parts),
+            "layer": {int(layer) for layer in runs["layer"].dropna()},
+            "module": set(runs["module"].dropna()),
+            "bit": {bit for bits in runs["bits"].dropna() for bit in bits},
+        }
+        self.menus = {
+            name: widgets.Dropdown(
+                description=name,
+                options=[(ALL, None), *((printable(str(value)), value) for value in sorted(values))],
+                style={"description_width": "initial"},
+                layout={"width": "auto"},
+            )
+            for name, values in choices.items()
+        }
+        self.view, self.picker = widgets.HTML(layout={"max_height": "320px", "overflow": "auto"}), widgets.VBox()
+        super().__init__(
+            [widgets.HBox([*self.menus.values()], layout={"flex_flow": "row wrap"}), self.view, self.picker]
+        )
+        for menu in self.menus.values():
+            menu.observe(self._update, "value")
+        self._update()
+
+    def _update(self, _: object = None) -> None:
+        for old in self.picker.children:
+            old.close()
+        self.picker.children = ()
+        try:
+            narrowed = self._results.narrow(**{name: menu.value for name, menu in self.menus.items()})
+            self.view.value = Shown(self._table(narrowed))._repr_html_()
+            runs = narrowed.runs.sort_values("outcome", key=lambda outcome: outcome != self._first, kind="stable")
+            self.picker.children = (pick_trace(narrowed, by=["design", "outcome", "task"], runs=runs),)
+        except Exception as error:  # JupyterLab hides what a handler raises.
+            self.view.value = f"<b>Error:</b> {code(capped(str(error)))}"
