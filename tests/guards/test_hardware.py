@@ -63,7 +63,7 @@ LASTING = {
 @pytest.fixture(scope="module")
 def runs(model, limits):
     clip, detect = ({"name": "range_check", "limits": limits, "action": action} for action in ("clip", "detect"))
-    struck = af.ActivationFlip(1, 3, bits=14, token=2)
+    struck = [af.ActivationFlip(1, index, bits=14, token=2) for index in range(16)]  # Those below 2 grow.
     plans = {name: (faults, {"guards": "weight_check"}) for name, faults in LASTING.items()}
     plans |= {
         "clean": ([], {}),
@@ -73,7 +73,7 @@ def runs(model, limits):
         "scrubbed": ([af.BitFlip(UP, (3, 5), bits=14, stop=(0, 3))], {"guards": "weight_check"}),
         "cancelled": ([WRECK, WRECK], {"guards": "weight_check"}),
         "one after another": ([WRECK, af.BitFlip(UP, (4, 4), bits=14, start=1)], {"guards": "weight_check"}),
-        "struck": ([struck], {"guards": ["weight_check", clip]}),
+        "struck": (struck, {"guards": ["weight_check", clip]}),
         "cut": ([NAN], {"guards": "storm_cutoff"}),
         "cut, plain": ([NAN], {"guards": "storm_cutoff", "engine": "plain"}),
         "cut and repaired": ([NAN], {"guards": ["storm_cutoff", "weight_check"]}),
