@@ -57,7 +57,10 @@ def _steps(text: str) -> list[str]:
 
 def _without_last_step(text: str) -> str:
     steps = _steps(text)
-    return text[: text.rindex(steps[-1])].rstrip("0123456789.)-*, \n") + "." if len(steps) > 1 else ""
+    if len(steps) < 2:
+        return ""
+    head, _, marker = text[: text.rindex(steps[-1])].rpartition("\n")
+    return f"{head}\n{_STEP_NUMBER.sub('', marker)}".strip().rstrip(".,") + "."
 
 
 def _joined(*parts: str, by: str = " ") -> str:

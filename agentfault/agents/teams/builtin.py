@@ -1,11 +1,14 @@
-"""The three topologies. Their wording was tuned on the default model's clean runs."""
+"""The three topologies. Their wording was tuned on the default model's clean runs, and it needs the examples."""
 
 from agentfault.agents.teams.team import Member, Team
 
 _PLANNER = Member(
     "planner",
-    "You are the planner. Copy the user's request as a numbered list of steps. Keep its words, and add no step.",
-    max_tokens=64,
+    "You are the planner. Split the request into steps, in its own words.\n\n"
+    "Request: Find the size of box B2. Then order that size.\nPlan:\n1. Find the size of box B2.\n2. Order that size.\n\n"
+    "Request: Ship 4 to Ada.\nPlan:\n1. Ship 4 to Ada.",
+    cue="Plan:",
+    max_tokens=96,
 )
 _WORKER = Member("worker", "You are the worker.", tools=True)
 _REPORTER = Member("reporter", "You are the reporter. Tell the user in one sentence what the worker did or found.")
@@ -13,7 +16,7 @@ _CRITIC = Member(
     "critic",
     "You are the critic. Did the worker complete every step of the user's request? Answer Yes or No.",
     critic=True,
-    max_tokens=32,
+    max_tokens=24,
 )
 _ANALYST = Member(
     "analyst",
@@ -23,7 +26,11 @@ _ANALYST = Member(
 )
 _MANAGER = Member(
     "manager",
-    "You are the manager. Pass the user's request on to the worker as an order. Keep its words, and add nothing.",
+    "You are the manager. Turn the request into an order for the worker, in its own words.\n\n"
+    "Request: Find the size of box B2. Then order that size.\nanalyst: get_size, order\n"
+    "Order: First find the size of box B2, then order that size.\n\n"
+    "Request: Ship 4 to Ada.\nanalyst: ship\nOrder: Ship 4 to Ada.",
+    cue="Order:",
 )
 
 TEAMS = {

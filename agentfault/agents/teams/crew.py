@@ -59,7 +59,7 @@ class Crew:
     async def _visit(self, name: str, receiver: str) -> Work:
         self._scene.addressing[name] = receiver
         closing = receiver == USER and self._team.route.count(name) > 1
-        self.done.append(work := await self._desks[name].work(CLOSING * closing))
+        self.done.append(work := await self._desks[name].work(CLOSING if closing else self._team.named[name].cue))
         return work
 
     async def _review(self, work: Work, critic: str) -> Work:

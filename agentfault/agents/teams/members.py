@@ -87,11 +87,12 @@ class Desk:
         earlier = [m for m in (job.messages[:-1] if job.request else job.messages) if m.role != "system"]
         self._messages = [ChatMessageSystem(content=system), *earlier] if system else earlier
         listed = f"\n\nTools: {', '.join(offered)}" if member.lists_tools else ""
-        self.inbox = [(job.request + listed).strip()]
+        heading = "Request: " if member.cue and job.request else ""
+        self.inbox = [(heading + job.request + listed).strip()]
 
-    async def work(self, cue: str = "") -> Work:
+    async def work(self, cue: str) -> Work:
         """Read the inbox and reply. It is one message, since some chat templates want the roles to alternate."""
-        text, self.inbox = "\n\n".join(filter(None, [*self.inbox, cue])), []
+        text, self.inbox = "\n".join(filter(None, ["\n\n".join(filter(None, self.inbox)), cue])), []
         token = speaking.set(self.member.name)
         try:
             given = [*self._messages, ChatMessageUser(content=text or "No message has come. Go on.")]

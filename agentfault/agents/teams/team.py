@@ -38,6 +38,7 @@ class Member:
     Args:
         name: What faults and records call it.
         role: Added to the system prompt.
+        cue: A line such as "Plan:" that ends whatever it reads. The request then comes as "Request: ...".
         tools: True for all the task's tools, or the names of those that it may call. With any, it is a worker.
         lists_tools: Whether a member that calls no tool is told their names.
         critic: Whether it reviews the member before it. A reply that does not begin with "Yes" sends the work back.
@@ -48,6 +49,7 @@ class Member:
     name: str
     role: str
     _: KW_ONLY
+    cue: str = ""
     tools: bool | Sequence[str] = False
     lists_tools: bool = False
     critic: bool = False
@@ -58,8 +60,9 @@ class Member:
         _check_name("member", self.name)
         if self.name == USER:
             raise ValueError(f"No member may be named {USER!r}, which stands for the person who gets the answer.")
-        if not isinstance(self.role, str):
-            raise TypeError(f"The role of {self.name!r} must be text, not {self.role!r:.200}.")
+        for keyword, text in (("role", self.role), ("cue", self.cue)):
+            if not isinstance(text, str):
+                raise TypeError(f"The {keyword} of {self.name!r} must be text, not {text!r:.200}.")
         if not isinstance(self.tools, bool):
             object.__setattr__(self, "tools", _names("tools", self.tools))
         if self.max_tokens is not None:
@@ -71,7 +74,7 @@ class Member:
 
     def record(self) -> dict[str, Any]:
         """As JSON data, without defaults. Of a model it keeps the name, and a local one's hash of its weights."""
-        record = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not f.default}
+        record = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
         if isinstance(self.tools, tuple):
             record["tools"] = list(self.tools)
         if self.model is not None:
