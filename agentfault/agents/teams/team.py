@@ -154,6 +154,17 @@ class Team:
             author = author if self.named[name].critic else name
         return list(dict.fromkeys(links))
 
+    def refuse_injected(self, model: Any) -> None:
+        """A run takes its faults from its own `model`, so those in a member's would be passed over in silence."""
+        from agentfault.faults.scope import injected
+
+        for member in self.members:
+            if member.model is not None and set(injected(member.model)) - set(injected(model)):
+                raise ValueError(
+                    f"Faults are injected into the model of {member.name!r}, and a run takes only those in its own. "
+                    f"Inject them there, with agent={member.name!r}. For bit flips, run the team on that member's model."
+                )
+
     def record(self) -> dict[str, Any]:
         """All that shapes the team's runs, as JSON data."""
         members = [member.record() for member in self.members]
