@@ -72,6 +72,8 @@ def run_agent(
         team=team,
         guards=guards,
     )
+    if settings.team:
+        settings.team.refuse_injected(model)
     job = Job(_only_case(task), injected(model), settings)
     folder = None if log_dir is None else os.path.expanduser(log_dir)
     if folder is not None and os.path.isfile(folder):

@@ -75,6 +75,8 @@ def _fault_fields(fault: Fault) -> Record:
 
 def _run_fields(run: Run) -> Record:
     """The fields that a faulted run may inherit. Empty logs are left out, as in format 1, so a twin keeps its id."""
+    if run.info.withheld:
+        run = replace(run, firings=tuple(map(_without_prompt, run.firings)))
     own = ("turns", "faults", "fired", "changes", "seconds", *_LOGS)
     return {field.name: getattr(run, field.name) for field in fields(run) if field.name not in own} | {
         "info": _fields(run.info),
@@ -83,6 +85,10 @@ def _run_fields(run: Run) -> Record:
         "actions": list(run.actions),
         **{name: [_fields(entry) for entry in log] for name in _LOGS if (log := getattr(run, name))},
     }
+
+
+def _without_prompt(firing: Firing) -> Firing:
+    return replace(firing, before="", after="") if firing.place == "prompt" else firing
 
 
 def _turn_fields(turn: Turn) -> Record:

@@ -75,6 +75,8 @@ def run_campaign(
         team=team,
         guards=guards,
     )
+    if settings.team:
+        settings.team.refuse_injected(model)
     designs = Designs(faults)
     plan = Plan(
         subject.module, resolve_tasks(tasks), designs, settings, seed=seed, n_bits=n_bits, clean_runs=clean_runs
