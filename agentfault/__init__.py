@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from agentfault.agents.guards.profiling import profile_ranges as profile_ranges
     from agentfault.agents.guards.protocol import Guard as Guard
     from agentfault.agents.running import run_agent as run_agent
+    from agentfault.agents.teams.team import Member as Member
+    from agentfault.agents.teams.team import Team as Team
     from agentfault.analysis.diagnosis import diagnose as diagnose
     from agentfault.analysis.tracing import Trace as Trace
     from agentfault.analysis.tracing import trace as trace
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
     from agentfault.faults.tool import ToolFault as ToolFault
     from agentfault.faults.transient import ActivationFlip as ActivationFlip
     from agentfault.faults.transient import CacheFlip as CacheFlip
+    from agentfault.findings.teams import assess_team as assess_team
+    from agentfault.findings.teams import compare_teams as compare_teams
     from agentfault.records import Run as Run
     from agentfault.server.serving import serve as serve
     from agentfault.tasks.custom import make_task as make_task
@@ -64,14 +68,18 @@ _HOMES = {
     "CacheFlip": "faults.transient",
     "Condition": "campaigns.designs",
     "Guard": "agents.guards.protocol",
+    "Member": "agents.teams.team",
     "Model": "engine.model",
     "Results": "campaigns.results",
     "Run": "records",
     "Stratum": "campaigns.designs",
     "StuckAt": "faults.bitflip",
+    "Team": "agents.teams.team",
     "TeamFault": "faults.team",
     "ToolFault": "faults.tool",
     "Trace": "analysis.tracing",
+    "assess_team": "findings.teams",
+    "compare_teams": "findings.teams",
     "diagnose": "analysis.diagnosis",
     "explore": "widgets.entry",
     "inject": "faults.scope",
