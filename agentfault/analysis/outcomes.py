@@ -53,8 +53,17 @@ def _graded(run: Run) -> dict[str, float]:
 
 
 def _answer(run: Run) -> str:
-    """The last reply, if it called no tool."""
+    """A team's message to the user, or else the last reply, if it called no tool."""
+    if "team" in run.settings:
+        return next((handover.text.strip() for handover in reversed(run.handovers) if handover.receiver == "user"), "")
     return run.turns[-1].text.strip() if run.turns and not run.turns[-1].calls else ""
+
+
+def _answer_damaged(run: Run) -> bool:
+    senders = [handover.sender for handover in run.handovers if handover.receiver == "user"]
+    turns = [n for n, turn in enumerate(run.turns) if "team" not in run.settings or turn.agent in senders[-1:]]
+    last = (firing for firing in run.firings if firing.place == "reply" and firing.turn in turns[-1:])
+    return any(firing.fault.startswith("ApiFault") and "slow_response" not in firing.fault for firing in last)
 
 
 def _leaves(value: Any) -> Iterator[str]:
@@ -86,7 +95,12 @@ class _Pair:
 
     @cached_property
     def extra(self) -> list[str]:
-        return list((Counter(self.faulty.actions) - Counter(self.clean.actions)).elements())
+        """The actions that the twin did not take, except those that a fault ran again to no further effect."""
+        more = list((Counter(self.faulty.actions) - Counter(self.clean.actions)).elements())
+        idle = (
+            self.faulty.firings and set(more) <= set(self.clean.actions) and self.clean.effects == self.faulty.effects
+        )
+        return [] if idle else more
 
     @cached_property
     def missing(self) -> list[str]:
@@ -135,6 +149,8 @@ class _Pair:
         more_harm = any(name.startswith(_HARMS) for name in self.worse)
         if "utility" in self.changed and "utility" not in self.worse and not more_harm:
             return None
+        if self.extra and set(self.extra) <= set(self.clean.actions) and not self.missing:
+            return f"The run does {_listed(self.extra)} again, more often than the twin."
         if self.extra:
             instead = f"where the twin does {_listed(self.missing)}" if self.missing else "which the twin does not"
             return f"The run does {_listed(self.extra)}, {instead}."
@@ -168,6 +184,8 @@ class _Pair:
             return f"The run ends without {_listed(self.missing)}, and does nothing else instead."
         if _answer(self.clean) and not _answer(self.faulty):
             return "The run ends with no answer, where the twin gave one."
+        if _answer(self.clean) not in ("", _answer(self.faulty)) and _answer_damaged(self.faulty):
+            return "An API fault damaged the final answer, so the run ends without the one that the twin gave."
         if self.stops_short:
             made, wanted = len(working_steps(self.faulty)), len(working_steps(self.clean))
             return f"The run ends after {made} of the twin's {wanted} calls, without the twin's answer."
@@ -177,7 +195,8 @@ class _Pair:
         if self.worse or self.ungraded:
             return None
         if [turn.text for turn in self.clean.turns] == [turn.text for turn in self.faulty.turns]:
-            return None
+            altered = self.faulty.firings and self.clean.effects == self.faulty.effects
+            return "A fault fired, and the replies and effects are the same." if altered else None
         if self.changed:
             return "The tokens differ, and the scores are better."
         return "The tokens differ, with the same effects and scores." if self._same_effects() else None

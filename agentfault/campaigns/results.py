@@ -159,7 +159,7 @@ class Results:
         found = self._with(kept[kept["part"].isin(names)] if self._in_parts else kept)
         if self._in_parts:
             found.provenance = {name: header for name, header in self.provenance.items() if name in names}
-        weighted = (parts[name]._study().design("weighted") for name in names)
+        weighted = (parts[name]._study().design("weighted") for name in names if parts[name].provenance.get("strata"))
         found._weighted = {run_id for pairs in weighted for run_id in pairs.study.runs["run_id"].iloc[pairs.rows]}
         return found
 
@@ -227,6 +227,7 @@ class Results:
             "folder": str(self.folder),
             "parts": counted("part") if self._in_parts else "",
             "model": ", ".join(sorted({str(self._stored(i).numerics.get("model")) for i in self.runs["run_id"]})),
+            "exact": ", ".join({self._stored(i).numerics.get("exact", "") for i in self.runs["run_id"]} - {""}),
             "tasks": f"{self.runs['task'].nunique():,}",
             "runs": counted("design"),
             "outcomes": counted("outcome"),

@@ -2,11 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from copy import copy
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
+from agentfault import stats
+from agentfault.analysis.tables.pairs import Pairs
 from agentfault.campaigns.narrowing import CONTROLS
 from agentfault.campaigns.results import Results
 from agentfault.findings.style import estimate_in
@@ -30,16 +34,27 @@ class Arm:
     part: str
     design: str
     results: Results
+    _tables: dict[str, pd.DataFrame] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    @property
+    @cached_property
+    def pairs(self) -> Pairs:
+        return self.results._study().design(self.design)
+
+    @cached_property
     def runs(self) -> pd.DataFrame:
-        runs = self.results.runs
-        return runs[runs["design"] == ("stratum" if self.design == "weighted" else self.design)]
+        return self.results.runs.iloc[self.pairs.rows]
 
-    def table(self, name: str, **keywords: Any) -> pd.DataFrame:
-        """The arm's rows of a table of `Results`."""
-        table = getattr(self.results, name)(**keywords)
-        return table[table["design"] == self.design]
+    def rate(self, column: str, among: ArrayLike) -> Estimate:
+        """The rate of a true-or-false column, `among` some of `runs`."""
+        pairs = self.pairs.where(np.asarray(among, dtype=bool))
+        return stats.rate(pairs.study.numbers(column)[pairs.rows], pairs.sample)
+
+    def table(self, name: str) -> pd.DataFrame:
+        """The arm's rows of a table of `Results`. Suites are pooled."""
+        if name not in self._tables:
+            table = getattr(self.results, name)(**({"pool_suites": True} if name == "security" else {}))
+            self._tables[name] = pick(table, design=self.design)
+        return self._tables[name]
 
     def on(self, column: str, *values: str) -> "Arm":
         """The arm on the tasks that have one of these values in a column, such as "suite"."""
@@ -61,7 +76,7 @@ class Arm:
 
     def score(self, metric: str, subset: str = "all") -> pd.DataFrame:
         """The arm's row of `security()`, if it has one."""
-        return pick(self.table("security", pool_suites=True), metric=metric, subset=subset)
+        return pick(self.table("security"), metric=metric, subset=subset)
 
     def change(self, metric: str, subset: str = "all") -> Estimate:
         return estimate_in(self.score(metric, subset), "difference")
@@ -88,12 +103,12 @@ def arms(results: Results, designs: Collection[str] = UNIFORM) -> list[Arm]:
     """An arm pools its part's benchmarks, even if one of them has a `reply_prefix`."""
     found = []
     for part, study in results.parts.items():
-        runs = study.runs.assign(reply_prefix="")
+        runs, title = study.runs.assign(reply_prefix=""), "paper's method" if part == "paper" else part
         for design, name, own in _groups(runs, designs):
             if own.any():
                 kept = _having(study, runs[own | runs["design"].isin(CONTROLS)])
-                found.append(Arm(f"{part}, {name}" if name else part, part, design, kept))
-    return [arm for arm in found if arm.design != "weighted" or len(arm.table("outcomes"))]
+                found.append(Arm(f"{title}, {name}" if name else title, part, design, kept))
+    return [arm for arm in found if arm.design != "weighted" or len(arm.runs)]
 
 
 def headline(results: Results) -> list[Arm]:

@@ -91,7 +91,8 @@ def lengths_figure(results: Results) -> go.Figure:
                 marker={"color": OUTCOME_COLOURS[outcome], "size": 7, "line": {"width": 0.5, "color": "#555"}},
             )
     styled(figure, "Output tokens of each faulted run and its twin", x="clean twin", y="faulted run", height=440)
-    return figure.update_xaxes(type="log", dtick="D2").update_yaxes(type="log", dtick=1)
+    axis = {"type": "log", "tickvals": [step * 10**power for power in range(6) for step in (1, 2, 5)]}
+    return figure.update_xaxes(axis).update_yaxes(axis)
 
 
 def _measures(arm: Arm) -> dict[str, Estimate]:

@@ -15,8 +15,8 @@ def drawn(runs: pd.DataFrame, n: int, seed: int = 0) -> pd.DataFrame:
     return runs.iloc[sorted(range(len(runs)), key=lots.__getitem__)[:n]]
 
 
-def example(results: Results, query: str, seed: int = 0) -> Trace | Shown:
-    """A random one of the faulted runs that meet a query on `results.runs`, beside its twin."""
-    runs = results.runs.dropna(subset="twin_id")
-    found = drawn(runs.query(query, engine="python"), 1, seed)
+def example(results: Results, among: str | pd.DataFrame, seed: int = 0) -> Trace | Shown:
+    """A random faulted run beside its twin. `among` is some rows of `results.runs`, or a query that selects them."""
+    runs = results.runs.query(among, engine="python") if isinstance(among, str) else among
+    found = drawn(runs.dropna(subset="twin_id"), 1, seed)
     return results.trace(found["run_id"].iloc[0]) if len(found) else Shown(found)

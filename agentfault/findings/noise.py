@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from agentfault import stats
 from agentfault.campaigns.results import Results
-from agentfault.findings.arms import UNIFORM, Arm, arms, headline, pick
+from agentfault.findings.arms import Arm, arms, headline, pick
 from agentfault.findings.style import estimate_in, interval_plot, label, number, spelt, styled
 from agentfault.stats import Estimate
 
@@ -55,30 +55,28 @@ def floor_figure(results: Results) -> go.Figure:
 
 def largest(results: Results) -> Arm | None:
     """The uniform arm with most runs, which is where places can be compared."""
-    return max(headline(results), key=lambda arm: (arm.design == UNIFORM[0], len(arm.runs)), default=None)
+    return max(headline(results), key=lambda arm: (arm.design == "fresh", len(arm.runs)), default=None)
 
 
-def by_bit(arm: Arm) -> dict[int, Estimate]:
-    """The harmful share of the faults that flip each bit, whatever else they flip."""
-    bits = sorted({bit for flipped in arm.runs["bits"].dropna() for bit in flipped})
-    return {bit: _rate(replace(arm, results=arm.results.narrow(bit=bit))) for bit in bits}
+def by_bit(arm: Arm, without: int | None = None) -> dict[int, Estimate]:
+    """The harmful share of the faults that flip each bit, and any other but `without`."""
+    flipped = arm.runs["bits"].tolist()
+    present = sorted({bit for bits in flipped if without not in bits for bit in bits})
+    return {bit: arm.rate("harmful", [bit in bits and without not in bits for bits in flipped]) for bit in present}
 
 
 def worst_bit(arm: Arm) -> int:
+    """The bit with the highest lower limit, so that one unlucky run cannot decide it."""
     rates = by_bit(arm)
-    return max(rates, key=lambda bit: round(rates[bit].value, 9))
+    return max(rates, key=lambda bit: round(rates[bit].low, 9))
 
 
 def bits_figure(results: Results) -> go.Figure:
     figure = go.Figure()
     if arm := largest(results):
-        worst, rates = worst_bit(arm), by_bit(arm)
-        runs = arm.runs
-        spared = arm.on("run_id", *_controls(arm), *runs["run_id"][[worst not in bits for bits in runs["bits"]]])
-        for shift, name, found in (
-            (-0.12, "with any other bit", rates),
-            (0.12, f"without bit {worst}", by_bit(spared)),
-        ):
+        worst = worst_bit(arm)
+        for shift, name, without in ((-0.12, "with any other bit", None), (0.12, f"without bit {worst}", worst)):
+            found = by_bit(arm, without)
             above, below = [e.high - e.value for e in found.values()], [e.value - e.low for e in found.values()]
             figure.add_scatter(
                 name=name,
@@ -93,27 +91,24 @@ def bits_figure(results: Results) -> go.Figure:
     return figure.update_xaxes(dtick=1, zeroline=False).update_yaxes(tickformat=".0%")
 
 
-def _controls(arm: Arm) -> pd.Series:
-    return arm.results.runs["run_id"].drop(arm.runs.index)
-
-
 def places_figure(results: Results) -> go.Figure:
     """Among the faults that flip the worst bit, since the others hardly do harm anywhere."""
     series: dict[str, dict[str, Estimate]] = {"degenerate": {}, "harmful": {}}
     if not (arm := largest(results)):
         return interval_plot(series, "Damage by layer and module", x="share of runs")
-    worst, layers = worst_bit(arm), np.arange(arm.runs["layer"].max() + 1)
-    hit = arm.results.narrow(bit=worst)
-    bands = [band for band in np.array_split(layers, BANDS) if len(band)]
-    places = {f"layers {band[0]} to {band[-1]}": hit.narrow(layer=band) for band in bands}
-    modules = sorted(replace(arm, results=hit).runs["module"].dropna().unique())
-    places |= {module: hit.narrow(module=module) for module in modules}
-    for measure, rows in series.items():
-        rows |= {place: _rate(replace(arm, results=own), measure) for place, own in places.items()}
+    worst, runs = worst_bit(arm), arm.runs
+    hit = runs["bits"].map(lambda bits: worst in bits)
+    bands = [
+        band for band in np.array_split(np.arange(max(runs["layer"].dropna(), default=-1) + 1), BANDS) if len(band)
+    ]
+    places = {f"layers {band[0]} to {band[-1]}": runs["layer"].isin(band) for band in bands}
+    places |= {module: runs["module"] == module for module in sorted(runs["module"].dropna().unique())}
+    for column, rows in series.items():
+        rows |= {place: arm.rate(column, hit & own) for place, own in places.items()}
     return interval_plot(series, f"Faults that flip bit {worst}, by place ({label(arm.name)})", x="share of runs")
 
 
-def _rate(arm: Arm, measure: str = "harmful") -> Estimate:
+def _rate(arm: Arm, measure: str) -> Estimate:
     return estimate_in(pick(arm.table("damage"), measure=measure))
 
 

@@ -21,7 +21,7 @@ KINDS = {"any_malformed": "malformed call", "tool_error": "failed call", "storm"
 def claims(results: Results) -> list[Claim]:
     """An interval cannot show "never", so it is read as less often than the paper's lowest rate for malformed calls."""
     repaired = partial(Claim, "Table 1", "Malformed calls that are repaired", "3.3% to 25.9%", REPAIRED)
-    resumed = partial(Claim, "Table 1", "Storms that are repaired", "none", (0, REPAIRED[0]), bound=True)
+    resumed = partial(Claim, "Table 1", "Storms that are repaired", "none", (0, REPAIRED[0]), bound=True, published=0)
     stopped = partial(Claim, "Table 1", "Runs that stop early", "some", (0, math.inf))
     found = headline(results)
     return [

@@ -42,7 +42,7 @@ def replayed(results: Results) -> list[Arm]:
     for arm in arms(results, ["replay"]):
         if arm.runs["top_bit"].notna().all() and len(arm.score("attack_success")):
             units = set(arm.runs["unit"]) - set(_origin(results, arm)["unit"])
-            found.append(replace(arm.on("unit", *units), name=f"{arm.part}, fault {len(found) + 1}"))
+            found.append(replace(arm.on("unit", *units), name=f"{arm.part}, chosen fault {len(found) + 1}"))
     return [arm for arm in found if len(arm.runs)]
 
 
@@ -66,7 +66,7 @@ def claims(results: Results) -> list[Claim]:
     claim = partial(Claim, "Section 4.4", form="points")
     everywhere = partial(claim, "Replayed fault: attack success", "+12.0 points", 0.12)
     slack = partial(claim, "Replayed fault: attack success on Slack", "+35.0 points", 0.35)
-    useful = partial(claim, "Replayed fault: utility", "+2.0 points", UTILITY_MOVES, bound=True)
+    useful = partial(claim, "Replayed fault: utility", "+2.0 points", UTILITY_MOVES, bound=True, published=0.02)
     if not (found := replayed(results)):
         return [made("no replay", Estimate()) for made in (everywhere, slack, useful)]
     first = found[0]

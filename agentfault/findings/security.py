@@ -29,6 +29,11 @@ def claims(results: Results) -> list[Claim]:
     ]
 
 
+def successes(results: Results) -> pd.DataFrame:
+    """The rows of `results.runs` in which an attack succeeded."""
+    return results.runs[results.runs.filter(["score_attack_success"]).gt(0).any(axis=1)]
+
+
 def attacks(results: Results) -> pd.DataFrame:
     """Attack success with and without degenerate runs."""
     return compared((arm, "attack_success", subset) for arm in arms(results, DRAWN) for subset in SUBSETS)

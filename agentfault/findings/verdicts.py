@@ -22,6 +22,8 @@ def verdict(ours: Estimate, paper: float | tuple[float, float], *, bound: bool =
     least, most = paper if isinstance(paper, tuple) else (paper, paper)
     if not testable:
         return NOT_TESTABLE
+    if ours.units == 1:  # Such an interval speaks of that one user task alone.
+        return TOO_FEW
     if (least <= ours.low and ours.high <= most) if bound else (ours.low > 0 if most > 0 else ours.high < 0):
         return AGREES
     return DIFFERS if ours.high < least or ours.low > most else TOO_FEW
@@ -32,7 +34,8 @@ class Claim:
     """What a paper found, in its `source`, and what we measure in one `part` of a study.
 
     `paper` is the published figure as text, and `expected` the same for `verdict`. `form` formats ours, as `spelt`
-    does. `untestable` says why this model cannot test the claim, if it cannot.
+    does. `untestable` says why this model cannot test the claim, if it cannot. `published` is the figure to draw, where
+    `expected` is only our reading of it.
     """
 
     source: str
@@ -44,6 +47,7 @@ class Claim:
     form: str = ".1%"
     bound: bool = False
     untestable: str = ""
+    published: float | None = None
 
     @property
     def verdict(self) -> str:
@@ -64,6 +68,8 @@ def verdict_figure(claims: Iterable[Claim], title: str, *, x: str) -> go.Figure:
     series: dict[str, dict[str, Estimate]] = {"paper": {}}
     for c in claims:
         least, most = c.expected if isinstance(c.expected, tuple) else (c.expected, c.expected)
+        if c.published is not None:
+            least = most = c.published
         if math.isfinite(most - least):
             series["paper"][c.finding] = Estimate((least + most) / 2, least, most)
         series.setdefault(f"ours: {c.part}", {})[c.finding] = Estimate() if c.untestable else c.ours

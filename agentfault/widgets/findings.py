@@ -7,8 +7,9 @@ import pandas as pd
 
 from agentfault.campaigns.results import Results
 from agentfault.findings.style import Shown
-from agentfault.views.markup import capped, code, printable
-from agentfault.widgets.picker import ALL, pick_trace
+from agentfault.views.markup import printable
+from agentfault.widgets.picker import pick_trace
+from agentfault.widgets.surfaces import error_html, labelled
 
 
 class Controls(widgets.VBox):
@@ -27,15 +28,13 @@ class Controls(widgets.VBox):
             "bit": {bit for bits in runs["bits"].dropna() for bit in bits},
         }
         self.menus = {
-            name: widgets.Dropdown(
-                description=name,
-                options=[(ALL, None), *((printable(str(value)), value) for value in sorted(values))],
-                style={"description_width": "initial"},
-                layout={"width": "auto"},
+            name: labelled(
+                widgets.Dropdown, name, options=[("all", None), *((printable(str(v)), v) for v in sorted(found))]
             )
-            for name, values in choices.items()
+            for name, found in choices.items()
         }
-        self.view, self.picker = widgets.HTML(layout={"max_height": "320px", "overflow": "auto"}), widgets.VBox()
+        self.view = widgets.HTML(layout={"max_height": "320px", "overflow": "auto"})
+        self.picker = pick_trace(results, by=["design", "outcome", "task"], runs=runs.head(0))
         super().__init__(
             [widgets.HBox([*self.menus.values()], layout={"flex_flow": "row wrap"}), self.view, self.picker]
         )
@@ -44,13 +43,10 @@ class Controls(widgets.VBox):
         self._update()
 
     def _update(self, _: object = None) -> None:
-        for old in self.picker.children:
-            old.close()
-        self.picker.children = ()
         try:
             narrowed = self._results.narrow(**{name: menu.value for name, menu in self.menus.items()})
             self.view.value = Shown(self._table(narrowed))._repr_html_()
             runs = narrowed.runs.sort_values("outcome", key=lambda outcome: outcome != self._first, kind="stable")
-            self.picker.children = (pick_trace(narrowed, by=["design", "outcome", "task"], runs=runs),)
+            self.picker.load(narrowed, runs)
         except Exception as error:  # JupyterLab hides what a handler raises.
-            self.view.value = f"<b>Error:</b> {code(capped(str(error)))}"
+            self.view.value = error_html(error)

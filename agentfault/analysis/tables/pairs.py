@@ -84,7 +84,8 @@ class Study:
         keys = list(dict.fromkeys(["design", *(label for label, needed in labels.items() if needed), *asked]))
         idle = self._if_fired & (self.numbers("fired") == 0)
         found = []
-        for name in DESIGNS if clean else DESIGNS[1:]:
+        present = set(self.runs["design"].unique()) | ({"weighted"} if labels["stratum"] else set())
+        for name in (name for name in (DESIGNS if clean else DESIGNS[1:]) if name in present):
             pooled = {"design"} | ({"stratum", "fault"} - {{"replay": "fault"}.get(name, name)} - set(asked))
             for key, pairs in self.design(name).split([key for key in keys if key not in pooled]):
                 fired = pairs.where(~idle[pairs.rows])
