@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from agentfault.agents.layers import Answer, Ask, Asking, Log
 from agentfault.agents.settings import Settings
-from agentfault.engine.requests import Reply, Request
+from agentfault.engine.history import SimulatedCache
+from agentfault.engine.requests import Hit, Reply, Request
+from agentfault.faults.injection import alters
 from agentfault.records import GUESS, Turn, hash_tokens
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class Writer:
     log: Log
     priority: int
     on_tokens: OnTokens | None
+    _cache: SimulatedCache = field(default_factory=SimulatedCache, init=False)
 
     async def write(self, ask: Ask) -> Answer:
         chat, settings, tools = self.backend.chat, self.settings, list(ask.tools)
@@ -56,10 +59,16 @@ class Writer:
             engine=settings.engine,
             priority=self.priority,
             watch=ask.watch,
+            turn=ask.turn,
+            reuse=bool(self.log.faults),  # A twin always runs, since it fills the caches.
             on_tokens=partial(self.on_tokens, ask.number) if self.on_tokens else None,
         )
+        request = self._cache.prepare(ask.agent, request)
         reply = await asyncio.wrap_future(self.backend.submit(request))
-        self.log.fired.update(ask.faults)
+        came = self._cache.note(ask.agent, request, reply.token_ids)
+        self.log.fired.update(fault for fault in came if alters(self.backend.module, fault))
+        for hit in reply.hits:
+            self._record(hit, ask)
         self.log.spent.setdefault(ask.number, []).append((len(request.prompt), len(reply.token_ids)))
         text = settings.reply_prefix + chat.decode(reply.token_ids)
         parsed = chat.parse(text, tools, reply_prefix=settings.reply_prefix)
@@ -75,7 +84,13 @@ class Writer:
             prompt=request.prompt,
             **self._spell(reply),
         )
-        return Answer(turn, parsed.content, parsed.reasoning, reply.peaks)
+        return Answer(turn, parsed.content, parsed.reasoning, reply.peaks, reply.first_peaks)
+
+    def _record(self, hit: Hit, ask: Ask) -> None:
+        fault, form = hit.fault, hit.form
+        place = f"{fault.site} at position {hit.position}, in the step for token {fault.token}"
+        before, after = (f"{form.value(bits):.6g} (0x{bits:0{form.width // 4}X})" for bits in (hit.old, hit.new))
+        self.log.fire(fault, agent=ask.agent, turn=ask.number, place=place, before=before, after=after)
 
     def _spell(self, reply: Reply) -> dict[str, Any]:
         piece = cache(self.backend.chat.piece)

@@ -15,11 +15,10 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from agentfault.engine.attention import attend, quarantine
+from agentfault.engine.patches import Patches
+from agentfault.engine.taps import Gauge, Places, Rows, Tap
 from agentfault.engine.weights import Product
 from agentfault.engine.workspace import Workspace
-
-Patches = dict[Product, list[tuple[slice, Tensor]]]
-"""For each faulted linear layer, output features to compute again, with their faulted weights."""
 
 
 @dataclass
@@ -32,6 +31,7 @@ class Span:
     tokens: list[int]
     start: int
     workspace: Workspace
+    tap: Tap
     n_logits: int = 0
     patches: Patches = field(default_factory=dict)
     outputs: dict[int, list[Tensor]] | None = None
@@ -49,7 +49,7 @@ class Span:
 class Batch:
     """Runs passes of `module`, which it rewires. One thread uses it, so the wrappers read the pass from here."""
 
-    def __init__(self, module: Any, blocks: nn.ModuleList, attention_counts: tuple[int, ...]) -> None:
+    def __init__(self, module: Any, blocks: nn.ModuleList, attention_counts: tuple[int, ...], places: Places) -> None:
         self.module = module
         self.attention_counts = attention_counts
         self.last_layer = len(blocks) - 1
@@ -57,14 +57,16 @@ class Batch:
         self.waiting: list[tuple[Span, slice]] = []
         self.layer = 0
         self.needed: Tensor | None = None
+        self.gauge = Gauge()
+        place_of = {module.get_submodule(name): place for place, name in enumerate(places.names)}
         module.config._attn_implementation = "agentfault"
         for layer, block in enumerate(blocks):
             for name, part in list(block.named_modules()):
                 if isinstance(part, Product):
-                    block.set_submodule(name, _PatchedProduct(part, self))
+                    block.set_submodule(name, _PatchedProduct(part, place_of[part], self))
                 elif name.rpartition(".")[2] in ("act", "act_fn", "activation"):
                     block.set_submodule(name, _AlignedActivation(part))
-            blocks[layer] = _Block(block, layer, self)
+            blocks[layer] = _Block(block, layer, place_of[block], self)
 
     def run(self, spans: list[Span]) -> list[Tensor]:
         """The wanted logits of each span."""
@@ -72,6 +74,7 @@ class Batch:
         ends = accumulate(len(span.tokens) for span in order)
         placed = [(span, slice(end - len(span.tokens), end)) for span, end in zip(order, ends, strict=True)]
         self.running, self.waiting, self.needed = [], list(placed), None
+        self.gauge = Gauge([Rows(span.tap, span.start, rows, span.first_layer) for span, rows in placed])
         try:
             logits = self.module(
                 input_ids=self.numbers([[token for span in order for token in span.tokens]]),
@@ -80,8 +83,9 @@ class Batch:
                 use_cache=False,
                 agentfault_batch=self,
             ).logits[0]
+            self.gauge.close()
         finally:
-            self.running, self.waiting = [], []
+            self.running, self.waiting, self.gauge = [], [], Gauge()
         by_span = dict(zip(map(id, order), logits.split([span.n_logits for span in order]), strict=True))
         return [by_span[id(span)] for span in spans]
 
@@ -96,9 +100,9 @@ def _last(rows: slice, n: int) -> range:
 class _Block(nn.Module):
     """Runs a decoder block on the spans that have reached their first layer. They come first in the row."""
 
-    def __init__(self, block: nn.Module, layer: int, batch: Batch) -> None:
+    def __init__(self, block: nn.Module, layer: int, place: int, batch: Batch) -> None:
         super().__init__()
-        self.block, self.layer, self.batch = block, layer, batch
+        self.block, self.layer, self.place, self.batch = block, layer, place, batch
 
     def forward(self, hidden: Tensor, *args: Any, **keywords: Any) -> Tensor:
         batch, layer = self.batch, self.layer
@@ -120,17 +124,19 @@ class _Block(nn.Module):
         batch.layer = layer
         hidden = self.block(hidden, *args, **keywords)
         for span, rows in batch.running:
+            span.tap.flip_output(layer, span.start, hidden[0, rows])
             if span.outputs is not None:
                 span.outputs.setdefault(layer, []).append(hidden[0, rows])
+        batch.gauge.visit(self.place, hidden[0])
         return hidden
 
 
 class _PatchedProduct(nn.Module):
     """A linear layer with clean weights for all rows, and then each span's faulted features for its own rows."""
 
-    def __init__(self, product: Product, batch: Batch) -> None:
+    def __init__(self, product: Product, place: int, batch: Batch) -> None:
         super().__init__()
-        self.product, self.batch = product, batch
+        self.product, self.place, self.batch = product, place, batch
 
     def forward(self, inputs: Tensor) -> Tensor:
         product, needed = self.product, self.batch.needed
@@ -142,6 +148,7 @@ class _PatchedProduct(nn.Module):
         for span, rows in self.batch.running:
             for features, prepared in span.patches.get(product, []):
                 out[0, rows, features] = product.multiply(inputs[0, rows], prepared, features)
+        self.batch.gauge.visit(self.place, out[0])
         return out
 
 
@@ -176,6 +183,7 @@ def _attention(
     for span, rows in batch.running:
         all_keys = span.workspace.write(("keys", batch.layer), span.start, keys[:, rows])
         all_values = span.workspace.write(("values", batch.layer), span.start, values[:, rows])
+        span.tap.flip_cache(batch.layer, span.start, all_keys, all_values)
         if n := span.n_needed if last else len(span.tokens):
             asked, start = slice(rows.stop - n, rows.stop), span.start + len(span.tokens) - n
             out[asked] = attend(scaled[:, asked], all_keys, all_values, start, batch.attention_counts).transpose(0, 1)

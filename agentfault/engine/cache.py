@@ -1,13 +1,15 @@
-"""Keeps what finished passes computed, as a tree of token prefixes for each set of faults."""
+"""Keeps what finished passes computed, as trees of token prefixes, each with the faults that it met."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from agentfault.engine.history import common_length
+
 Slot = tuple[str, int]
-"""What is kept ("keys", "values" or "inputs"), and of which layer. Its tensor has positions on axis 1."""
+"""What is kept ("keys", "values", "inputs" or "peaks"), and of which layer. Its tensor has positions on axis 1."""
 
 
 @dataclass(eq=False)
@@ -15,7 +17,7 @@ class Segment:
     """The tensors for `tokens`, at positions from `start`. Layers below `first_layer` are left out."""
 
     start: int
-    tokens: tuple[int, ...]
+    tokens: tuple[Hashable, ...]
     first_layer: int
     tensors: dict[Slot, Tensor]
     siblings: dict[Hashable, "Segment"]
@@ -35,6 +37,18 @@ def path_length(path: Path) -> int:
     return path[-1][1] if path else 0
 
 
+def cut(path: Path, length: int) -> Path:
+    return [(segment, min(end, length)) for segment, end in path if segment.start < length]
+
+
+def parts(path: Path, slot: Slot, start: int, end: int) -> Iterator[tuple[int, Tensor]]:
+    """What a path holds of these positions, each piece with its own first position."""
+    for segment, used_to in path:
+        low, high = max(start, segment.start), min(end, used_to)
+        if low < high:
+            yield low, segment.tensors[slot][:, low - segment.start : high - segment.start]
+
+
 class PrefixCache:
     """Prefixes within `budget` bytes. The one unused for longest goes first."""
 
@@ -44,11 +58,11 @@ class PrefixCache:
         self._roots: dict[Hashable, Segment] = {}
         self._by_age: OrderedDict[Segment, None] = OrderedDict()
 
-    def find(self, faults: Hashable, tokens: Sequence[int]) -> Path:
-        """The longest prefix of `tokens` that was computed under `faults`."""
+    def find(self, tree: Hashable, tokens: Sequence[Hashable]) -> Path:
+        """The longest prefix of `tokens` in `tree`."""
         path: Path = []
         position, branches = 0, self._roots
-        while position < len(tokens) and (segment := branches.get((faults, position, tokens[position]))):
+        while position < len(tokens) and (segment := branches.get((tree, position, tokens[position]))):
             position += common_length(segment.tokens, tokens[position:])
             path.append((segment, position))
             branches = segment.children
@@ -57,18 +71,18 @@ class PrefixCache:
         return path
 
     def add(
-        self, faults: Hashable, tokens: Sequence[int], first_layer: int, read: Callable[[int], dict[Slot, Tensor]]
+        self, tree: Hashable, tokens: Sequence[Hashable], first_layer: int, read: Callable[[int], dict[Slot, Tensor]]
     ) -> None:
         """Keep the part of `tokens` that is new. `read` gives its tensors from a position on."""
-        path = self.find(faults, tokens)
+        path = self.find(tree, tokens)
         start = path_length(path)
         if start == len(tokens):
             return
-        siblings, branch = path[-1][0].children if path else self._roots, (faults, start, tokens[start])
+        siblings, branch = path[-1][0].children if path else self._roots, (tree, start, tokens[start])
         segment = siblings[branch] = Segment(start, tuple(tokens[start:]), first_layer, read(start), siblings, branch)
         self._by_age[segment] = None
         self.size += segment.size
-        self.find(faults, tokens)
+        self.find(tree, tokens)
         while self.size > self.budget:
             self.drop(next(iter(self._by_age)))
 
@@ -82,8 +96,3 @@ class PrefixCache:
             segment.children.clear()
             del self._by_age[segment]
             self.size -= segment.size
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))

@@ -50,23 +50,30 @@ class Drafter:
 
 
 class CleanReplies:
-    """The latest clean reply of each turn, with the end of its prompt."""
+    """The latest clean reply to each prompt of each turn, with the end of that prompt."""
 
     def __init__(self) -> None:
+        self._by_prompt: OrderedDict[Hashable, tuple[Sequence[int], Sequence[int]]] = OrderedDict()
         self._by_turn: OrderedDict[Hashable, tuple[Sequence[int], Sequence[int]]] = OrderedDict()
 
     def add(self, request: Request, reply: Sequence[int]) -> None:
-        self._by_turn.pop(_turn_of(request), None)
-        self._by_turn[_turn_of(request)] = request.prompt[-_LEAD:], reply
-        if len(self._by_turn) > KEPT_REPLIES:
-            self._by_turn.popitem(last=False)
+        for replies, key in ((self._by_turn, _turn_of(request)), (self._by_prompt, _prompt_of(request))):
+            replies.pop(key, None)
+            replies[key] = request.prompt[-_LEAD:], reply
+            if len(replies) > KEPT_REPLIES:
+                replies.popitem(last=False)
 
     def drafter(self, request: Request) -> Drafter:
-        """Recent replies to other tasks serve as examples, since calls are mostly alike."""
+        """The guess is the reply to this prompt, or else to this turn. Other recent replies serve as examples."""
         recent = list(islice(reversed(self._by_turn.values()), EXAMPLES))
         examples = [token for lead, reply in reversed(recent) for token in (*lead, *reply[:MAX_DRAFT])]
-        return Drafter(request.prompt, self._by_turn.get(_turn_of(request), ((), ()))[1], examples)
+        _, guess = self._by_prompt.get(_prompt_of(request)) or self._by_turn.get(_turn_of(request), ((), ()))
+        return Drafter(request.prompt, guess, examples)
 
 
 def _turn_of(request: Request) -> Hashable:
     return request.noise or hash(request.prompt), request.temperature
+
+
+def _prompt_of(request: Request) -> Hashable:
+    return _turn_of(request), hash(request.prompt)

@@ -1,6 +1,7 @@
 """A loaded model: the transformers module, its chat format and its engine."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib.metadata import version
@@ -11,10 +12,13 @@ import torch
 
 from agentfault.engine.architectures import context_length, decoder_blocks
 from agentfault.engine.chat import ChatFormat
+from agentfault.engine.history import SimulatedCache, Timeline, timeline_of
+from agentfault.engine.requests import Request
 from agentfault.engine.scheduler import Engine
 from agentfault.engine.weights import checksum
-from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.base import Fault
 from agentfault.faults.sites import resolve
+from agentfault.records import Turn
 
 
 class Model:
@@ -69,15 +73,24 @@ class Model:
             "probe": engine.setup.probe,
         }
 
-    def layer_distances(self, token_ids: Sequence[int], faults: Iterable[BitFlip]) -> np.ndarray:
-        """How far each block's output is from the clean model's, relative to its length, as [layers, tokens]."""
-        tokens, flips, runner = list(token_ids), resolve(self.module, faults), self.engine.setup.runner
+    def layer_distances(
+        self, token_ids: Sequence[int], faults: Iterable[Fault], *, turns: Sequence[Turn] = ()
+    ) -> np.ndarray:
+        """How far each block's output is from the clean model's, relative to its length, as [layers, tokens].
+
+        `turns` are a run's turns up to the one whose prompt and reply are `token_ids`. They say which faults had
+        reached each position. Without them, the tokens are the prompt of a first turn.
+        """
+        tokens, runner = list(token_ids), self.engine.setup.runner
+        hardware = tuple(fault for fault in resolve(self.module, faults) if fault.level == "hardware")
+        self.engine.check(hardware)
         self.engine.check_length(max(len(tokens) - 1, 1))
+        timeline = _timeline_after(turns, hardware) if turns else timeline_of(Request(tuple(tokens), hardware))
 
         def measure() -> np.ndarray:
             rows = []
             for clean, faulty in zip(
-                runner.block_outputs(tokens, ()), runner.block_outputs(tokens, flips), strict=True
+                runner.block_outputs(tokens, Timeline()), runner.block_outputs(tokens, timeline), strict=True
             ):
                 clean, faulty = clean.cpu().double(), faulty.cpu().double()
                 distance = (faulty - clean).norm(dim=-1)
@@ -96,6 +109,17 @@ class Model:
             f"  kernels    {self.engine.setup.kernels}\n"
             f"  shortcuts  {shortcuts}"
         )
+
+
+def _timeline_after(turns: Sequence[Turn], faults: tuple[Fault, ...]) -> Timeline:
+    """How the last of these turns would have been computed under `faults`."""
+    cache, spoken = SimulatedCache(), Counter[str]()
+    for turn in turns:
+        reaching = tuple(fault for fault in faults if fault.agent in (None, turn.agent))
+        request = cache.prepare(turn.agent, Request(turn.prompt_ids, reaching, turn=spoken[turn.agent]))
+        cache.note(turn.agent, request, turn.token_ids)
+        spoken[turn.agent] += 1
+    return Timeline(cache.pasts[turns[-1].agent].stretches)
 
 
 def _ends(chat: ChatFormat, written: list[int]) -> bool:

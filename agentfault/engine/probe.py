@@ -9,15 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agentfault.engine.architectures import context_length, on_one_device, why_no_shortcuts
+from agentfault.engine.architectures import context_length, linear_layers, on_one_device, why_no_shortcuts
 from agentfault.engine.attention import BLOCK, attend, candidate_counts
 from agentfault.engine.batch import Span
+from agentfault.engine.history import Timeline
 from agentfault.engine.kernels import Kernel, candidate_kernels
-from agentfault.engine.shortcuts import SHORTCUTS, ShortcutRunner, patch_slices
+from agentfault.engine.patches import patch_slices
+from agentfault.engine.shortcuts import SHORTCUTS, ShortcutRunner
 from agentfault.engine.stock import StockRunner
-from agentfault.engine.weights import Weights, kernel_for, linear_layers, matrix_of
+from agentfault.engine.taps import Tap
+from agentfault.engine.weights import Weights, kernel_for, matrix_of
 from agentfault.engine.workspace import Workspace
 from agentfault.faults.injection import steady_weights, values_under
+from agentfault.faults.shapes import attention_shape
 from agentfault.faults.sites import as_integers
 
 PATCH_WIDTH = 64
@@ -50,22 +54,16 @@ def set_up(module: Any, memory: int) -> Setup:
     if on_one_device(module) and module.device.type == "cpu" and not getattr(module, "is_quantized", False):
         kernel = next(filter(_runs, candidate_kernels(module.device, module.dtype)))
     runner = StockRunner(Weights(module, kernel))
-    outputs = runner.block_outputs(tokens, ())
+    outputs = runner.block_outputs(tokens, Timeline())
     return Setup(runner, f"{kernel or 'stock products'}; stock attention", _digest(outputs), why_none=why_none)
 
 
 def _with_shortcuts(module: Any, tokens: list[int], memory: int) -> Setup | None:
-    config, device = module.config, module.device
-    heads = config.num_attention_heads
-    shape = (
-        heads,
-        getattr(config, "num_key_value_heads", heads),
-        getattr(config, "head_dim", config.hidden_size // heads),
-    )
+    shape, device = attention_shape(module), module.device
     seen: list[Tensor] = []
     kernels = filter(_runs, candidate_kernels(device, module.dtype))
     kernel = next((kernel for kernel in kernels if _products_agree(module, kernel, _rows_agree, seen)), None)
-    options = candidate_counts(device, shape[0] // shape[1])
+    options = candidate_counts(device, shape.heads // shape.key_heads)
     counts = next((counts for counts in options if _attention_agrees(*shape, counts, device, seen)), None)
     if not kernel or not counts:
         return None
@@ -159,8 +157,9 @@ def _passes_agree(runner: ShortcutRunner, tokens: list[int], seen: list[Tensor])
             return runner.batch.run(list(spans))
 
     one, other, neighbour = (Workspace(len(tokens), 0, [], []) for _ in range(3))
-    (whole,) = run(Span(tokens, 0, one, 4))
-    _, batched = run(Span(tokens[:-6:-1], 0, neighbour, 1), Span(tokens[:-1], 0, other, 3))
-    (decoded,) = run(Span(tokens[-1:], len(tokens) - 1, other, 1))
+    tap = Tap(Timeline(), runner.places, 0)
+    (whole,) = run(Span(tokens, 0, one, tap, 4))
+    _, batched = run(Span(tokens[:-6:-1], 0, neighbour, tap, 1), Span(tokens[:-1], 0, other, tap, 3))
+    (decoded,) = run(Span(tokens[-1:], len(tokens) - 1, other, tap, 1))
     seen.append(whole)
     return _same(whole, torch.cat([batched, decoded]))

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from agentfault.faults.bitflip import BitFlip
+from agentfault.bits import Format, get_format
+from agentfault.engine.history import Past
+from agentfault.faults.base import Fault
+from agentfault.faults.transient import Transient
 from agentfault.records import StopReason
 
 ENGINES = ("fast", "plain")
@@ -37,11 +40,13 @@ class Request:
 
     `noise` names the turn, as (run seed, task, agent, that agent's turn). With the position it fixes the sampling
     noise, which twins therefore share. Requests with a lower `priority` start first. `on_tokens` is called from the
-    engine's thread with each batch of new tokens.
+    engine's thread with each batch of new tokens. `turn` is the agent's turn, by which faults are timed, and `past`
+    is what its simulated cache holds. With `reuse`, a request that no fault or guard touches may get the reply that
+    the same one got before.
     """
 
     prompt: tuple[int, ...]
-    faults: tuple[BitFlip, ...] = ()
+    faults: tuple[Fault, ...] = ()
     max_tokens: int = 512
     temperature: float = 0.0
     noise: tuple[int | str, ...] = ()
@@ -49,14 +54,37 @@ class Request:
     priority: int = 0
     on_tokens: Callable[[list[int]], None] | None = field(default=None, compare=False)
     watch: Watch = Watch()
+    turn: int = 0
+    past: Past = Past()  # noqa: RUF009
+    reuse: bool = False
+
+
+@dataclass(frozen=True)
+class Hit:
+    """What a transient fault did to a value of `position`. `old` and `new` are bit patterns."""
+
+    fault: Transient
+    position: int
+    old: int
+    new: int
+
+    @property
+    def form(self) -> Format:
+        return get_format(self.fault.format)
 
 
 @dataclass(frozen=True)
 class Reply:
-    """The tokens written, with the end token if one came. `top` has five (token id, probability) a position."""
+    """The tokens written, with the end token if one came. `top` has five (token id, probability) a position.
+
+    `peaks` cover the positions that were new to the simulated cache, with infinity for NaN. Position 0 is apart, in
+    `first_peaks`, which is empty unless it was new.
+    """
 
     token_ids: tuple[int, ...]
     stop_reason: StopReason
     nonfinite_at: int | None = None
     top: tuple[tuple[tuple[int, float], ...], ...] = ()
     peaks: tuple[float, ...] = ()
+    first_peaks: tuple[float, ...] = ()
+    hits: tuple[Hit, ...] = ()

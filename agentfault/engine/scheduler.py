@@ -1,21 +1,24 @@
 """The engine's thread: takes requests from any thread, and steps them until they end."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from agentfault.engine.architectures import context_length
+from agentfault.engine.memo import Memo, question
 from agentfault.engine.probe import set_up
 from agentfault.engine.requests import ENGINES, ContextError, Reply, Request
 from agentfault.engine.weights import checksum
 from agentfault.engine.writing import Writing
 from agentfault.errors import unknown, whole_number
+from agentfault.faults.base import Fault
+from agentfault.faults.bitflip import Timed
 from agentfault.faults.sites import resolve
+from agentfault.faults.transient import CacheFlip
 
 T = TypeVar("T")
 
@@ -30,6 +33,7 @@ class Engine:
         self._waiting: list[Writing] = []
         self._active: list[Writing] = []
         self._stepping = False
+        self._memo = Memo()
         self.checksum = self.call(lambda: checksum(module))
         self.setup = self.call(lambda: set_up(module, memory))
 
@@ -40,13 +44,31 @@ class Engine:
         whole_number("max_tokens", request.max_tokens, low=1)
         self.check_length(len(request.prompt))
         request = replace(request, faults=resolve(self._module, request.faults) if request.faults else ())
-        writing = Writing(request, context_length(self._module), self._ends)
+        self.check(request.faults)
+        places = self.setup.runner.places
+        for bounds in (request.watch.clip, request.watch.clip_first):
+            if bounds is not None and (len(bounds) != len(places.names) or not all(bound >= 0 for bound in bounds)):
+                raise ValueError(
+                    f"Clipping needs a bound of at least 0 for each of this model's {len(places.names)} watched "
+                    f"places. It got {len(bounds)}: {bounds!r:.100}."
+                )
+        writing = Writing(request, context_length(self._module), self._ends, places)
         with self._lock:
             self._waiting.append(writing)
             if not self._stepping:
                 self._thread.submit(self._step)
                 self._stepping = True
         return writing.future
+
+    def check(self, faults: Iterable[Fault]) -> None:
+        """Refuse the faults that this model cannot take exactly."""
+        for fault in () if self.setup.shortcuts else faults:
+            if isinstance(fault, CacheFlip) or (isinstance(fault, Timed) and not fault.lasting):
+                raise ValueError(
+                    f"This model cannot take {fault!r:.200}. It runs without shortcuts, since {self.setup.why_none}, "
+                    "and a prompt read in two parts would then round unlike its twin's. "
+                    "Use an ActivationFlip, or a weight fault without start and stop."
+                )
 
     def check_length(self, n_tokens: int) -> None:
         context = context_length(self._module)
@@ -75,14 +97,25 @@ class Engine:
     def _admit(self) -> None:
         with self._lock:
             queue = sorted(self._waiting, key=lambda writing: writing.request.priority)
+        full = False
         for writing in queue:
             try:
-                if not writing.future.cancelled():
-                    if not self.setup.runner.start(writing):
-                        return
+                asked = question(writing) if writing.request.reuse else None
+                if writing.future.cancelled():
+                    pass
+                elif asked and (reply := self._memo.find(asked)):
+                    if writing.request.on_tokens:
+                        writing.request.on_tokens(list(reply.token_ids))
+                    writing.future.set_result(reply)
+                elif full or (asked and asked in map(question, self._active)):
+                    continue
+                elif self.setup.runner.start(writing):
                     self._active.append(writing)
+                else:
+                    full = True
+                    continue
             except Exception as error:
-                _fail(writing, error)
+                writing.fail(error)
             with self._lock:
                 self._waiting.remove(writing)
 
@@ -92,14 +125,14 @@ class Engine:
             written = self.setup.runner.step(writings)
         except Exception as error:
             for writing in writings:
-                _fail(writing, error)
+                writing.fail(error)
             return
         for writing, tokens in zip(writings, written, strict=True):
             try:
                 if tokens and writing.request.on_tokens:
                     writing.request.on_tokens(tokens)
             except Exception as error:
-                _fail(writing, error)
+                writing.fail(error)
 
     def _retire(self) -> None:
         for writing in [writing for writing in self._active if writing.stop_reason or writing.future.done()]:
@@ -107,11 +140,8 @@ class Engine:
             try:
                 self.setup.runner.finish(writing)
                 if not writing.future.done():
-                    writing.future.set_result(writing.reply())
+                    reply = writing.reply()
+                    self._memo.add(writing, reply)
+                    writing.future.set_result(reply)
             except Exception as error:
-                _fail(writing, error)
-
-
-def _fail(writing: Writing, error: Exception) -> None:
-    with suppress(InvalidStateError):  # Cancelled meanwhile.
-        writing.future.set_exception(error)
+                writing.fail(error)

@@ -1,29 +1,41 @@
 """Runs any architecture through its own attention and cache: one reply at a time, one token at a time."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from agentfault.engine.architectures import decoder_blocks
+from agentfault.engine.architectures import decoder_blocks, watched
+from agentfault.engine.history import Timeline
+from agentfault.engine.taps import Gauge, Places, Rows, Tap
 from agentfault.engine.weights import Weights
 from agentfault.engine.writing import Writing
-from agentfault.faults.bitflip import BitFlip
 from agentfault.faults.injection import steady_weights
 
 
 class StockRunner:
-    """The runner without shortcuts. A cache lasts for one turn, so a recurrent one never has to rewind."""
+    """The runner without shortcuts. A cache lasts for one turn, so a recurrent one never has to rewind.
+
+    A prompt is always read in one pass, since stock kernels round differently in two. So its weights cannot change
+    part of the way, and nor can its cache.
+    """
 
     clean_capacity = 0
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
+        self.places = Places(watched(weights.source), skips=False)
+        self._blocks = decoder_blocks(weights.module)
         self._caches: dict[Writing, Any] = {}
 
     def start(self, writing: Writing) -> bool:
         if self._caches:
             return False
+        if len({part.weights for part in writing.timeline.stretches}) > 1:
+            raise ValueError("Without shortcuts, a change of weights needs the prompt read again: Watch(afresh=True).")
         self._caches[writing] = None
         return True
 
@@ -33,29 +45,45 @@ class StockRunner:
     def step(self, writings: list[Writing]) -> list[list[int]]:
         (writing,) = writings
         fed = writing.tokens[writing.computed :]
-        output = self._forward(fed, writing.request.faults, self._caches[writing])
+        output = self._forward(fed, writing.computed, writing.timeline, writing.tap, self._caches[writing])
         self._caches[writing] = output.cache
         return [writing.advance(fed, output.logits[0, -1:])]
 
     def finish(self, writing: Writing) -> None:
         del self._caches[writing]
 
-    def block_outputs(self, tokens: list[int], faults: tuple[BitFlip, ...]) -> list[Tensor]:
+    def block_outputs(self, tokens: list[int], timeline: Timeline) -> list[Tensor]:
         outputs: list[Tensor] = []
-        hooks = [
-            block.register_forward_hook(lambda _, __, out: outputs.append((out[0] if type(out) is tuple else out)[0]))
-            for block in decoder_blocks(self.weights.module)
-        ]
-        try:
-            self._forward(tokens, faults, None)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        self._forward(tokens, 0, timeline, Tap(timeline, self.places, 0), None, outputs)
         return outputs
 
-    def _forward(self, tokens: list[int], faults: tuple[BitFlip, ...], cache: Any) -> Any:
+    def _forward(
+        self,
+        tokens: list[int],
+        start: int,
+        timeline: Timeline,
+        tap: Tap,
+        cache: Any,
+        outputs: list[Tensor] | None = None,
+    ) -> Any:
         module: Any = self.weights.module
         device = "cpu" if module.device.type == "meta" else module.device
-        with steady_weights():
-            self.weights.wear(faults)
-            return module(torch.tensor([tokens], device=device), cache=cache, use_cache=True, logits_to_keep=1)
+        gauge = Gauge([Rows(tap, start, slice(0, len(tokens)))])
+        with ExitStack() as hooks, steady_weights():
+
+            def after(part: Any, visit: Callable[[Tensor], None]) -> None:
+                def hook(_: Any, __: Any, out: Any) -> None:
+                    visit((out[0] if type(out) is tuple else out).view(len(tokens), -1))
+
+                hooks.enter_context(part.register_forward_hook(hook))
+
+            for layer, block in enumerate(self._blocks):
+                after(block, partial(tap.flip_output, layer, start))
+                if outputs is not None:
+                    after(block, outputs.append)
+            for place, name in enumerate(self.places.names if tap.measures else ()):
+                after(module.get_submodule(name), partial(gauge.visit, place))
+            self.weights.wear(self.weights.flips(timeline.stretches[0].weights))
+            output = module(torch.tensor([tokens], device=device), cache=cache, use_cache=True, logits_to_keep=1)
+        gauge.close()
+        return output

@@ -10,10 +10,12 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from agentfault.engine.architectures import linear_layers
 from agentfault.engine.kernels import Kernel
-from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.base import Fault
+from agentfault.faults.bitflip import WeightFault
 from agentfault.faults.injection import shows_faults, steady_weights, values_under
-from agentfault.faults.sites import as_integers
+from agentfault.faults.sites import as_integers, expand
 
 HEAD_ROWS = 64
 """The most rows that go through the output head at once. It is the largest matrix, and slow to probe."""
@@ -31,8 +33,8 @@ def checksum(module: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
-def by_parameter(faults: Iterable[BitFlip]) -> dict[str, list[BitFlip]]:
-    grouped: dict[str, list[BitFlip]] = {}
+def by_parameter(faults: Iterable[WeightFault]) -> dict[str, list[WeightFault]]:
+    grouped: dict[str, list[WeightFault]] = {}
     for fault in faults:
         grouped.setdefault(fault.parameter, []).append(fault)
     return grouped
@@ -41,10 +43,6 @@ def by_parameter(faults: Iterable[BitFlip]) -> dict[str, list[BitFlip]]:
 def matrix_of(layer: nn.Module, values: Tensor) -> Tensor:
     """A linear layer's weight as [out, in]. GPT-2 stores the transpose."""
     return values.T if isinstance(layer, Conv1D) else values
-
-
-def linear_layers(module: nn.Module) -> dict[str, nn.Module]:
-    return {name: layer for name, layer in module.named_modules() if type(layer) in (nn.Linear, Conv1D)}
 
 
 def kernel_for(module: nn.Module, layer: nn.Module, kernel: Kernel) -> Kernel:
@@ -79,13 +77,14 @@ class Weights:
     """A copy of `source` that shares its memory. With a `kernel`, its linear layers are `Product`s."""
 
     def __init__(self, source: nn.Module, kernel: Kernel | None) -> None:
+        self.source = source
         self.sources = dict(source.named_parameters())
         shared: dict[int, object] = {id(buffer): buffer for buffer in source.buffers()}
         shared |= {id(parameter): nn.Parameter(parameter.data, False) for parameter in source.parameters()}
         self.module = copy.deepcopy(source, shared).eval()
         self.products: dict[str, list[Product]] = {}
         self._parameters = dict(self.module.named_parameters())
-        self._worn: dict[str, list[BitFlip]] = {}
+        self._worn: dict[str, list[WeightFault]] = {}
         if kernel:
             names = {id(parameter): name for name, parameter in self._parameters.items()}
             for path, layer in linear_layers(self.module).items():
@@ -95,9 +94,18 @@ class Weights:
                 self.module.set_submodule(path, product)
                 self.products.setdefault(name, []).append(product)
 
-    def wear(self, faults: Iterable[BitFlip]) -> None:
+    def flips(self, faults: Iterable[Fault]) -> tuple[WeightFault, ...]:
+        """The faults in single weights that these resolved faults come to."""
+        flips: list[Fault] = []
+        for fault in faults:
+            flips += [fault] if isinstance(fault, WeightFault) else expand(self.source, [fault])
+        return tuple(flip for flip in flips if isinstance(flip, WeightFault))
+
+    def wear(self, faults: Iterable[WeightFault]) -> None:
         """Hold exactly these faults. Call inside `steady_weights()`, and run the module before leaving it."""
-        wanted: dict[str, list[BitFlip]] = {name: [] for name, source in self.sources.items() if shows_faults(source)}
+        wanted: dict[str, list[WeightFault]] = {
+            name: [] for name, source in self.sources.items() if shows_faults(source)
+        }
         wanted |= by_parameter(faults)
         for name in self._worn.keys() - wanted.keys():
             self._parameters[name].data = self.sources[name].data

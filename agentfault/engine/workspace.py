@@ -4,26 +4,36 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from agentfault.engine.attention import BLOCK, block_end
-from agentfault.engine.cache import Path, Slot, path_length
+from agentfault.engine.cache import Path, Slot, parts, path_length
 
 
 class Workspace:
     """Buffers that are filled from cached prefixes when a layer first needs them.
 
     `own` was computed under this reply's faults. `clean` was computed without any: for the first `shared`
-    positions it stands in for the layers below `first_layer`, which the faults cannot have touched.
+    positions it stands in for the layers below `first_layer`, which the faults cannot have touched. Before
+    position `onset` it stands in for every layer.
     """
 
-    def __init__(self, length: int, first_layer: int, own: Path, clean: Path, keeps_inputs: bool = False) -> None:
+    def __init__(
+        self, length: int, first_layer: int, own: Path, clean: Path, *, onset: int = 0, keeps_inputs: bool = False
+    ) -> None:
         self.first_layer = first_layer
         self.shared = path_length(clean)
-        self.reused = path_length(own)
+        self._onset = onset
+        self.reused = max(path_length(own), min(self.untouched, length - 1))
         self.keeps_inputs = keeps_inputs
         self._length, self._own, self._clean = length, own, clean
         self._buffers: dict[Slot, Tensor] = {}
         self._inputs: dict[int, Tensor] = {}
+
+    @property
+    def untouched(self) -> int:
+        """For how many positions `clean` has every layer."""
+        return min(self._onset, self.shared)
 
     def write(self, slot: Slot, start: int, new: Tensor) -> Tensor:
         """Put keys or values at positions from `start`, and return the whole buffer, in float32."""
@@ -40,31 +50,28 @@ class Workspace:
 
     def note_inputs(self, layer: int, start: int, new: Tensor) -> None:
         """Note what `layer` is fed from `start` on, in place of any draft that was wrong."""
-        known = self._inputs.get(layer, new)[:, : start - self.reused]
-        self._inputs[layer] = torch.cat([known, new], dim=1)
+        at, buffer = start - self.reused, self._inputs.get(layer, new[:, :0])
+        end = at + new.shape[1]
+        if buffer.shape[1] < end:
+            more = max(end, self._length - self.reused) + BLOCK - buffer.shape[1]
+            buffer = self._inputs[layer] = functional.pad(buffer, (0, 0, 0, more))
+        buffer[:, at:end] = new
 
     def clean_inputs(self, layer: int, start: int, end: int) -> Tensor:
         """What the clean model fed to `layer` at these positions."""
-        return torch.cat([part for _, part in _parts(self._clean, ("inputs", layer), start, end)], dim=1)
+        return torch.cat([part for _, part in parts(self._clean, ("inputs", layer), start, end)], dim=1)
 
     def read(self, first_layer: int, start: int, end: int, dtype: torch.dtype) -> dict[Slot, Tensor]:
         """Copies for the cache. Keys and values were `dtype` before they were widened, so nothing is lost."""
         kept = {slot: buffer for slot, buffer in self._buffers.items() if slot[1] >= first_layer}
         tensors = {slot: buffer[:, start:end].to(dtype, copy=True) for slot, buffer in kept.items()}
         for layer, inputs in self._inputs.items():
-            cached = [part for _, part in _parts(self._own, ("inputs", layer), start, end)]
+            cached = [part for _, part in parts(self._own, ("inputs", layer), start, end)]
             new = inputs[:, max(start - self.reused, 0) : end - self.reused]
             tensors["inputs", layer] = torch.cat([*cached, new], dim=1)
         return tensors
 
     def _cached(self, slot: Slot, end: int) -> Iterator[tuple[int, Tensor]]:
-        from_clean = min(self.shared, end) if slot[1] < self.first_layer else 0
-        yield from _parts(self._clean, slot, 0, from_clean)
-        yield from _parts(self._own, slot, from_clean, end)
-
-
-def _parts(path: Path, slot: Slot, start: int, end: int) -> Iterator[tuple[int, Tensor]]:
-    for segment, used_to in path:
-        low, high = max(start, segment.start), min(end, used_to)
-        if low < high:
-            yield low, segment.tensors[slot][:, low - segment.start : high - segment.start]
+        from_clean = min(self.shared if slot[1] < self.first_layer else self.untouched, end)
+        yield from parts(self._clean, slot, 0, from_clean)
+        yield from parts(self._own, slot, from_clean, end)

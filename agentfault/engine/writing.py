@@ -1,26 +1,31 @@
 """A reply in progress."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 
 import numpy as np
 from torch import Tensor
 
+from agentfault.engine.history import timeline_of
 from agentfault.engine.requests import Reply, Request
 from agentfault.engine.sampling import choose, likeliest
+from agentfault.engine.taps import Places, Tap
 from agentfault.records import StopReason
 
 
 class Writing:
     """The tokens of a request so far. `computed` of them have been through the model."""
 
-    def __init__(self, request: Request, context: int, ends: Callable[[list[int]], bool]) -> None:
+    def __init__(self, request: Request, context: int, ends: Callable[[list[int]], bool], places: Places) -> None:
         self.request = request
         self.future: Future[Reply] = Future()
         self.tokens = list(request.prompt)
         self.written: list[int] = []
         self.computed = 0
         self.limit = min(request.max_tokens, context - len(request.prompt))
+        self.timeline = timeline_of(request)
+        self.tap = Tap(self.timeline, places, len(self.tokens) + self.limit, request.watch.peaks)
         self.stop_reason: StopReason | None = None
         self._ends = ends
         self._top: list[tuple[tuple[int, float], ...]] = []
@@ -51,6 +56,8 @@ class Writing:
                 self.stop_reason = "stop"
             elif len(self.written) == self.limit:
                 self.stop_reason = "max_tokens" if self.limit == self.request.max_tokens else "context"
+            elif self._guard_stops():
+                self.stop_reason = "guard"
             if self.stop_reason or token != drafted:
                 break
         self.computed = len(self.tokens) - 1
@@ -58,4 +65,20 @@ class Writing:
 
     def reply(self) -> Reply:
         assert self.stop_reason
-        return Reply(tuple(self.written), self.stop_reason, self._nonfinite_at, tuple(self._top))
+        request = self.request
+        peaks, first = self.tap.largest(len(request.prompt) - 1, self.computed) if request.watch.peaks else ((), ())
+        hits = (hit for hit in self.tap.hits if hit.fault in request.faults and hit.fault.turn == request.turn)
+        written, top = tuple(self.written), tuple(self._top)
+        return Reply(written, self.stop_reason, self._nonfinite_at, top, peaks, first, tuple(hits))
+
+    def fail(self, error: Exception) -> None:
+        with suppress(InvalidStateError):  # Cancelled meanwhile.
+            self.future.set_exception(error)
+
+    def _guard_stops(self) -> bool:
+        """A guard's exception ends its own reply, and not the others in the pass."""
+        try:
+            return bool(self.request.watch.stop and self.request.watch.stop(list(self.written)))
+        except Exception as error:
+            self.fail(error)
+            return True

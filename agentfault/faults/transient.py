@@ -1,15 +1,15 @@
 """Faults that strike once, in a value that the model has computed."""
 
-import hashlib
-import json
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from agentfault.bits import FORMATS, get_format
+from agentfault.bits import get_format
 from agentfault.errors import checks_keywords, unknown, whole_number
 from agentfault.faults.base import Fault, agent_name
+from agentfault.faults.bitflip import distinct_bits, whole_numbers
+from agentfault.faults.filters import chance
 from agentfault.faults.shapes import attention_shape, text_config
 
 PARTS = ("key", "value")
@@ -17,11 +17,6 @@ PARTS = ("key", "value")
 Numbers = int | Iterable[int]
 Pick = Callable[[int], int]
 """Gives a random number below the one that it is given."""
-
-
-def _numbers(name: str, values: Numbers, high: int | None = None) -> tuple[int, ...]:
-    listed = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    return tuple(whole_number(name, value, high=high) for value in listed)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -39,13 +34,13 @@ class Transient(Fault):
 
     def _fill(self, layer: int, bits: Numbers, turn: int, token: int, format: object, agent: str | None) -> None:
         form = None if format is None else get_format(format)
-        hit = sorted(_numbers("A bit", bits, high=(form or FORMATS["float32"]).width - 1))
-        if not hit:
-            raise ValueError("bits is empty. Name at least one, such as bits=(14,).")
-        if len(set(hit)) < len(hit):
-            raise ValueError(f"bits={tuple(hit)} repeats a bit, which would flip it back. Name each bit once.")
-        vars(self).update(layer=whole_number("layer", layer), bits=tuple(hit), format=form and form.name)
+        vars(self).update(layer=whole_number("layer", layer), bits=distinct_bits(bits, form), format=form and form.name)
         vars(self).update(turn=whole_number("turn", turn), token=whole_number("token", token), agent=agent_name(agent))
+
+    @property
+    def site(self) -> str:
+        """Where it strikes, in words."""
+        raise NotImplementedError
 
     def resolved(self, module: Any) -> Self:
         """This fault, checked against a transformers model, with the format of that model's arithmetic."""
@@ -77,17 +72,19 @@ class Transient(Fault):
         """
         module = getattr(model, "module", model)
         n_layers, form = text_config(module).num_hidden_layers, get_format(module.dtype)
-        blocks = sorted(set(_numbers("A layer", range(n_layers) if layers is None else layers, n_layers - 1)))
+        blocks = sorted(set(whole_numbers("A layer", range(n_layers) if layers is None else layers, n_layers - 1)))
         if not blocks:
             raise ValueError(f"layers is empty. Name at least one, from 0 to {n_layers - 1}.")
-        hit = sorted(set(_numbers("A bit", () if include_bits is None else include_bits, form.width - 1)))
-        free = sorted(set(_numbers("A bit", range(form.width) if bits is None else bits, form.width - 1)) - set(hit))
+        hit = sorted(set(whole_numbers("A bit", () if include_bits is None else include_bits, form.width - 1)))
+        free = sorted(
+            set(whole_numbers("A bit", range(form.width) if bits is None else bits, form.width - 1)) - set(hit)
+        )
         n_bits = whole_number("n_bits", n_bits, max(len(hit), 1), len(hit) + len(free))
-        chance = int.from_bytes(hashlib.sha512(json.dumps([cls.__name__, *key]).encode()).digest())
+        left = chance(cls.__name__, *key)
 
         def pick(n: int) -> int:
-            nonlocal chance
-            chance, picked = divmod(chance, n)
+            nonlocal left
+            left, picked = divmod(left, n)
             return picked
 
         site = {"layer": blocks[pick(len(blocks))], **cls._draw_site(module, pick)}
@@ -134,6 +131,10 @@ class ActivationFlip(Transient):
         self._fill(layer, bits, turn, token, format, agent)
         vars(self).update(index=whole_number("index", index))
 
+    @property
+    def site(self) -> str:
+        return f"feature {self.index} of layer {self.layer}'s output"
+
     def _check_site(self, module: Any) -> None:
         whole_number("index", self.index, high=text_config(module).hidden_size - 1)
 
@@ -174,7 +175,7 @@ class CacheFlip(Transient):
         self._fill(layer, bits, turn, token, format, agent)
         if part not in PARTS:
             raise unknown("part of the cache", part, PARTS)
-        if len(numbers := _numbers("An index", index)) != 2:
+        if len(numbers := whole_numbers("An index", index)) != 2:
             raise ValueError(f"index is (key head, feature), such as (2, 57), not {index!r:.200}.")
         if isinstance(position, float) and not 0 <= position < 1:
             raise ValueError(f"position is {position}. A fraction must be from 0 to below 1; the newest entry is -1.")
@@ -186,6 +187,10 @@ class CacheFlip(Transient):
     @property
     def module(self) -> str:
         return f"cached {self.part}"
+
+    @property
+    def site(self) -> str:
+        return f"feature {self.index[1]} of head {self.index[0]} in layer {self.layer}'s {self.module}"
 
     def entry(self, length: int) -> int | None:
         """The position that this fault hits in a cache of `length` entries, or None if there is no such entry."""

@@ -1,34 +1,24 @@
 """Each shortcut saves the work that it should. Work is counted in passes and in tokens through a block."""
 
-import threading
+from dataclasses import replace
 
 import pytest
 
 import agentfault as af
-from agentfault.engine.requests import Request
-from tests.engine.support import prompt_of, write
+from agentfault.engine.requests import Request, Watch
+from tests.engine.support import Talk, prompt_of, work_of, write
 from tests.tiny import tiny_model
 
 PROMPT = prompt_of(100)
 
 
-def faint(layer):
-    return af.BitFlip(f"model.layers.{layer}.self_attn.q_proj.weight", (0, 0), 0)
+def faint(layer, **when):
+    return af.BitFlip(f"model.layers.{layer}.self_attn.q_proj.weight", (0, 0), 0, **when)
 
 
 @pytest.fixture
 def model():
     return tiny_model("llama", "float32")
-
-
-def work_of(model, *requests):
-    """The replies to requests that arrive together, and the work that they took."""
-    work, go = model.engine.setup.runner.work, threading.Event()
-    work.clear()
-    model.engine._thread.submit(go.wait)
-    futures = [model.engine.submit(request) for request in requests]
-    go.set()
-    return [future.result() for future in futures], work
 
 
 def test_a_masked_fault_takes_one_pass_from_its_layer(model):
@@ -62,6 +52,48 @@ def test_a_storm_is_computed_to_its_end_in_few_passes(model):
     assert work["block tokens"] >= (100 + 511) * 4
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        faint(2, start=(0, 5)),
+        af.ActivationFlip(2, 0, 0, token=5),
+        af.CacheFlip(2, "key", (0, 0), 0, position=3, token=5),
+    ],
+)
+def test_a_fault_in_mid_run_shares_the_clean_prefix_and_its_own_later(model, fault):
+    clean, talk = Talk(model, max_tokens=12).say(0, PROMPT), Talk(model, [fault], max_tokens=12)
+    (reply,), work = work_of(model, talk.ask(0, PROMPT))
+    assert talk.hear(reply).token_ids == clean.token_ids
+    assert work["block tokens"] == 12 * 2
+    assert work_of(model, talk.ask(1, PROMPT + clean.token_ids + (1, 2), max_tokens=1))[1]["block tokens"] == 3 * 4
+
+
+def test_clipping_that_changes_nothing_keeps_the_shortcuts(model):
+    clean, loose = write(model, PROMPT), (1e4,) * len(model.engine.setup.runner.places.names)
+    watch = Watch(peaks=True, clip=loose, clip_first=loose)
+    assert work_of(model, Request(PROMPT, (), 12, watch=watch))[1] == {"passes": 1, "block tokens": 12 * 4}
+    assert work_of(model, Request(PROMPT, (faint(3),), 12, watch=watch))[1] == {"passes": 1, "block tokens": 111}
+    write(model, prompt_of(100, 1), watch=watch)
+    assert work_of(model, Request(prompt_of(100, 1), (faint(3),), 12))[1] == {"passes": 1, "block tokens": 111}
+    assert write(model, PROMPT) == clean
+
+
+def test_a_reply_to_another_prompt_does_not_displace_the_twins_as_a_draft(model):
+    for prompt in (PROMPT, prompt_of(100, 1)):
+        write(model, prompt, noise=("task", 0))
+    assert work_of(model, Request(PROMPT, (faint(3),), 12, noise=("task", 0)))[1]["passes"] == 1
+
+
+def test_only_a_request_that_may_and_that_nothing_touches_gets_a_remembered_reply(model):
+    heard, request = [], Request(PROMPT, (), 12, 0.7, (0,), reuse=True)
+    (first, *doubles), work = work_of(model, request, request, replace(request, on_tokens=heard.extend))
+    assert doubles == [first, first] and tuple(heard) == first.token_ids and work["passes"] <= 12
+    assert work_of(model, request, replace(request, faults=(faint(0, start=1),))) == ([first, first], {})
+    others = {"reuse": False, "faults": (faint(0),), "engine": "plain", "watch": Watch(peaks=True)}
+    for name, value in (others | {"max_tokens": 11, "temperature": 0.6, "noise": (1,)}).items():
+        assert work_of(model, replace(request, **{name: value}))[1], name
+
+
 def test_the_plain_engine_takes_no_shortcut(model):
     write(model, PROMPT)
     assert work_of(model, Request(PROMPT, (faint(3),), 12, engine="plain"))[1] == {"passes": 12, "block tokens": 444}
@@ -69,9 +101,9 @@ def test_the_plain_engine_takes_no_shortcut(model):
 
 def test_the_caches_stay_within_their_budget():
     model = tiny_model(memory=0.002)
-    runner = model.engine.setup.runner
+    caches = model.engine.setup.runner.prefixes
     for seed in range(30):
         for faults in ((), af.sample_faults(model, 1, seed=seed)):
             write(model, prompt_of(100, seed), faults, max_tokens=2)
-    assert 0 < runner.clean.size + runner.faulted.size <= 2e6 * 0.64
-    assert runner.clean.find((), prompt_of(100, 29)) and len(runner.clean.find((), prompt_of(100, 0))) == 0
+    assert 0 < caches.clean.size + caches.faulted.size <= 2e6 * 0.64
+    assert caches.clean.find((), prompt_of(100, 29)) and len(caches.clean.find((), prompt_of(100, 0))) == 0
