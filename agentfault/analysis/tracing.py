@@ -72,9 +72,9 @@ class Trace:
         """The heatmap of `layers`."""
         if self.layers is None:
             raise ValueError("This trace has no layer distances. Make it with trace(clean, faulty, model=model).")
-        return heatmap(
-            self.clean, self.faulty.faults, self.first_divergence, self.layers.to_numpy(), self.tokens
-        ).figure()
+        split = self.first_divergence
+        number = pictured_turn(self)
+        return heatmap(self.clean, number, self.faulty.faults, split, self.layers.to_numpy(), self.tokens).figure()
 
     def save_html(self, path: str | PathLike[str]) -> Path:
         """Write the trace, with its heatmap if it has one, as one page that opens without a network."""
@@ -122,26 +122,35 @@ def trace(clean: Run, faulty: Run, *, model: "Model | None" = None) -> Trace:
     return found if model is None else _measured(found, model)
 
 
-def pictured_turn(clean: Run, split: Divergence | None) -> int:
-    """The turn in which the runs part, or else the last."""
-    last = len(clean.turns) - 1
-    return min(split.turn, last) if split else last
+def pictured_turn(found: Trace) -> int:
+    """The turn in which the runs part, or else the last that a fault reaches."""
+    last, agents = len(found.clean.turns) - 1, {fault.agent for fault in found.faulty.faults}
+    if found.first_divergence:
+        return min(found.first_divergence.turn, last)
+    return max((n for n, turn in enumerate(found.clean.turns) if {turn.agent, None} & agents), default=last)
 
 
 def measure(model: "Model", clean: Run, number: int, faults: Sequence[Fault]) -> tuple["np.ndarray", tuple[str, ...]]:
     """The layer distances over one turn of the clean run, and the text of its tokens."""
     turn = clean.turns[number]
+    if any(own["name"] == turn.agent and own.get("model") for own in clean.settings.get("team", {}).get("members", ())):
+        raise ValueError(f"Turn {number} is by {turn.agent!r}, which has a model of its own. Leave out model=.")
     prompt = turn.prompt_ids
-    reaching = [fault for fault in faults if fault.level == "hardware" and fault.agent in (None, turn.agent)]
-    return model.layer_distances((*prompt, *turn.token_ids), reaching), (*map(model.chat.piece, prompt), *turn.pieces)
+    distances = model.layer_distances((*prompt, *turn.token_ids), faults, turns=clean.turns[: number + 1])
+    return distances, (*map(model.chat.piece, prompt), *turn.pieces)
 
 
 def heatmap(
-    clean: Run, faults: Sequence[Fault], split: Divergence | None, distances: "np.ndarray", tokens: Sequence[str]
+    clean: Run,
+    number: int,
+    faults: Sequence[Fault],
+    split: Divergence | None,
+    distances: "np.ndarray",
+    tokens: Sequence[str],
 ) -> Heatmap:
-    """The picture of what `measure` gives for the pictured turn."""
-    reply_at = len(tokens) - len(clean.turns[pictured_turn(clean, split)].token_ids)
-    divergence_at = reply_at + split.token if split and split.turn < len(clean.turns) else None
+    """The picture of what `measure` gives for turn `number`."""
+    reply_at = len(tokens) - len(clean.turns[number].token_ids)
+    divergence_at = reply_at + split.token if split and split.turn == number else None
     faulted = {at for fault in faults if (at := getattr(fault, "layer", None)) is not None}
     return Heatmap(distances, tokens, reply_at, divergence_at, faulted)
 
@@ -163,7 +172,7 @@ def _measured(found: Trace, model: "Model") -> Trace:
         )
     if not found.clean.turns:
         raise ValueError("The clean run has no turn, so there are no tokens to measure at. Leave out model=.")
-    number = pictured_turn(found.clean, found.first_divergence)
+    number = pictured_turn(found)
     return with_layers(found, *measure(model, found.clean, number, found.faulty.faults))
 
 
@@ -179,7 +188,9 @@ def _check_twins(clean: Run, faulty: Run) -> None:
         raise ValueError(
             f"These runs are not twins: {unlike}. Make both runs with the same task, settings, model and machine."
         )
-    if clean.turns and faulty.turns and clean.turns[0].prompt_hash != faulty.turns[0].prompt_hash:
+    prompts = [run.turns[0].prompt_hash for run in (clean, faulty) if run.turns]
+    rewritten = any(firing.turn == 0 and firing.place == "prompt" for firing in faulty.firings)
+    if clean.opening != faulty.opening if rewritten else len(set(prompts)) > 1:
         raise ValueError(f"These runs are not twins: both tasks are named {clean.task!r}, but their prompts differ.")
 
 

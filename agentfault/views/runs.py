@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from agentfault.views.happenings import happenings_html, happenings_text
 from agentfault.views.markup import MOST_ROWS, capped, code, folded, more, printable, table
+from agentfault.views.teams import messages_html, messages_text
 from agentfault.views.transcripts import (
     Line,
     ending_lines,
@@ -30,7 +31,12 @@ def title(run: "Run") -> str:
 
 
 def run_text(run: "Run") -> str:
-    rows = [*faults_text(run.faults, run.changes), *happenings_text(run), *lines_text(opening_lines(run))]
+    rows = [
+        *faults_text(run.faults, run.changes),
+        *happenings_text(run),
+        *messages_text(run),
+        *lines_text(opening_lines(run)),
+    ]
     for name, lines in _turns(run):
         rows += indented(name, lines_text(lines))
     effects = [printable(f"{path}: {before} → {after}") for path, before, after in _effects(run)]
@@ -42,7 +48,7 @@ def run_html(run: "Run") -> str:
     parts = [f"<p><b>Run of {code(title(run))}</b><br>{code(_summary(run))}</p>"]
     if run.faults:
         parts.append(faults_html(run.faults, run.changes))
-    parts.append(happenings_html(run))
+    parts += [happenings_html(run), messages_html(run)]
     opening = opening_lines(run)
     parts += [folded("Earlier messages", lines_html(opening[:-1]))] if opening[:-1] else []
     parts += [lines_html(opening[-1:]), table([], [[name, lines_html(lines)] for name, lines in _turns(run)])]

@@ -18,6 +18,7 @@ from agentfault.views.markup import (
     table,
 )
 from agentfault.views.runs import spell_value, title
+from agentfault.views.teams import messages_html, messages_text
 from agentfault.views.transcripts import (
     Line,
     ending_lines,
@@ -40,10 +41,11 @@ if TYPE_CHECKING:
 _SIDES = ("clean", "faulty")
 HEADS = [f'<b style="color:{colour}">{side}</b>' for side, colour in zip(_SIDES, (CLEAN, FAULTY), strict=True)]
 _SAME = "Every token is the same."
+_INEXACT = "Inexact: a hosted model does not repeat itself, so what follows the first firing may differ by chance."
 
 
 def trace_text(trace: "Trace") -> str:
-    rows = [printable(trace.evidence).replace("\n", " ")]
+    rows = [printable(trace.evidence).replace("\n", " "), *_caveats(trace)]
     rows += indented(_cause(trace), faults_text(trace.faulty.faults, trace.changes)) + happenings_text(trace.faulty)
     if trace.layers is not None:
         rows.append("Layers: {} by {:,} tokens, in .layers and .figure()".format(*trace.layers.shape))
@@ -55,6 +57,7 @@ def trace_text(trace: "Trace") -> str:
     if call := trace.first_call:
         calls = (spell_call(made) if made else "(none)" for made in (call.clean, call.faulty))
         rows += indented("First differing call", _sides(*calls))
+    rows += messages_text(trace.faulty, trace.clean)
     rows += lines_text(opening_lines(trace.clean)[-1:])
     for name, *sides in parted(trace):
         for side, lines in zip(_SIDES, sides, strict=True):
@@ -70,13 +73,14 @@ def trace_html(trace: "Trace") -> str:
     heading = (
         f"<b>Trace of {code(title(trace.clean))}:</b> {marked(verdict(trace), FAULTY if trace.harmful else CLEAN)}"
     )
-    parts = [f"<p>{heading}<br>{code(trace.evidence)}</p>"]
+    parts = [f"<p>{heading}<br>{code(trace.evidence)}</p>", *(f"<p>{note(line)}</p>" for line in _caveats(trace))]
     if trace.faulty.faults:
         parts.append(section(_cause(trace), faults_html(trace.faulty.faults, trace.changes)))
     parts.append(happenings_html(trace.faulty))
     if split := trace.first_divergence:
         clean, faulty = (_top_html(*side, colour) for side, colour in zip(_tops(split), (CLEAN, FAULTY), strict=True))
         parts.append(section(_place(split), table(HEADS, [[clean, faulty]], wide=True)))
+    parts.append(messages_html(trace.faulty, trace.clean))
     parts.append(section("Transcripts", _transcripts_html(trace)))
     if trace.environment:
         rows = [list(map(code, row)) for row in _environment(trace)]
@@ -85,6 +89,10 @@ def trace_html(trace: "Trace") -> str:
     numbers = [[code(name), a, b if a == b else f"<b>{b}</b>"] for name, a, b in _numbers(trace)]
     parts.append(section("Scores and cost", table(["", *HEADS], numbers)))
     return f"<div>{''.join(parts)}</div>"
+
+
+def _caveats(trace: "Trace") -> list[str]:
+    return [_INEXACT] if "exact" in trace.faulty.numerics else []
 
 
 def _cause(trace: "Trace") -> str:

@@ -1,0 +1,1 @@
+"""`explore()`: one screen from a flipped bit to what the agent does."""

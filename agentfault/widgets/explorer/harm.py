@@ -1,0 +1,89 @@
+"""How often faults did harm in each layer and matrix, as a map of buttons."""
+
+import html
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from agentfault.widgets.surfaces import button
+
+if TYPE_CHECKING:
+    from agentfault.campaigns.results import Results
+
+FEWEST = 3
+"""A cell with fewer runs stays grey."""
+
+Cell = tuple[int, str]
+Harm = dict[int | None, dict[Cell, tuple[int, int]]]
+"""By bit (None for any), then by layer and matrix: the harmful runs, and all runs."""
+
+_SHADES = (("#fff3e0", "#111"), ("#fdcf9a", "#111"), ("#fd9a4e", "#111"), ("#c44a02", "#fff"), ("#7f2704", "#fff"))
+
+
+def tally(runs: Iterable[tuple[Iterable[int | None], Cell, bool]]) -> Harm:
+    harm: Harm = {}
+    for bits, cell, harmful in runs:
+        for bit in bits:
+            bad, count = harm.setdefault(bit, {}).get(cell, (0, 0))
+            harm[bit][cell] = (bad + harmful, count + 1)
+    return harm
+
+
+def study_harm(parts: Iterable["Results"]) -> Harm:
+    """A run counts under a bit only if, within its cell, it was not drawn for any other reason than that bit."""
+    counted: list[tuple[Iterable[int | None], Cell, bool]] = []
+    for part in parts:
+        for run in part.runs.dropna(subset=["layer", "module", "bits", "harmful"]).itertuples():
+            stratum = part.provenance["strata"][run.stratum] if run.design == "stratum" else {}
+            required = stratum.get("include_bits", ())
+            aimed = required if len(required) == 1 and "bits" not in stratum else ()
+            bits = {"fresh": (None, *run.bits), "sweep": run.bits}.get(run.design, aimed)
+            counted.append((bits, (int(run.layer), run.module), bool(run.harmful)))
+    return tally(counted)
+
+
+def key_html() -> str:
+    shades = "".join(f'<i class="af-key" style="{_style(n / 4)}">{n / 4:.0%}</i>' for n in (0, 2, 4))
+    return f'{shades} <i class="af-key" style="background:#8883">under {FEWEST} runs</i>'
+
+
+def map_html(
+    cells: Collection[Cell],
+    counts: Mapping[Cell, tuple[int, int]],
+    chosen: Cell | None,
+    recorded: Collection[Cell] = (),
+) -> str:
+    """A button for each cell, whose action is "cell". One takes the Tab key's stop, and arrows reach the rest."""
+    layers, modules = sorted({layer for layer, _ in cells}), list(dict.fromkeys(module for _, module in cells))
+    stop = chosen if chosen in cells else next(iter(cells), None)
+
+    def cell_html(cell: Cell) -> str:
+        bad, count = counts.get(cell, (0, 0))
+        said = f"layer {cell[0]}, {cell[1]}: {bad} of {count} runs harmful" + ", every bit recorded" * (
+            cell in recorded
+        )
+        return button(
+            ["cell", *cell],
+            f"{bad}/{count}" if count else "",
+            title=said,
+            aria_label=said,
+            aria_pressed=str(cell == chosen).lower(),
+            tabindex=0 if cell == stop else -1,
+            class_="af-recorded" * (cell in recorded),
+            style=_style(bad / count) if count >= FEWEST else "",
+        )
+
+    rows = ['<th scope="row">layer</th>' + "".join(f'<th scope="col">{layer}</th>' for layer in layers)]
+    for module, name in short_names(modules).items():
+        inner = (cell_html((layer, module)) if (layer, module) in cells else "" for layer in layers)
+        rows.append(f'<th scope="row">{html.escape(name)}</th>' + "".join(f"<td>{cell}</td>" for cell in inner))
+    return f'<div class="af-scroll"><table class="af-map">{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>'
+
+
+def short_names(modules: Collection[str]) -> dict[str, str]:
+    """The last part of each name, where no other has the same."""
+    ends = [module.rpartition(".")[2] for module in modules]
+    return {module: end if ends.count(end) == 1 else module for module, end in zip(modules, ends, strict=True)}
+
+
+def _style(rate: float) -> str:
+    return "background:{};color:{}".format(*_SHADES[round(rate * (len(_SHADES) - 1))])

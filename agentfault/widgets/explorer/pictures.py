@@ -1,0 +1,53 @@
+"""What happens inside the model over one turn: the layer distances, and the likeliest tokens of both models."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from agentfault.analysis.differences import Divergence
+from agentfault.analysis.tracing import heatmap
+from agentfault.faults.base import Fault
+from agentfault.records import Candidates, Run
+from agentfault.views.markup import code
+
+
+@dataclass(eq=False)
+class Picture:
+    """Both models reading turn `number` of the clean run. `top` has the faulted model's lists by place in the reply."""
+
+    clean: Run
+    faults: tuple[Fault, ...]
+    split: Divergence | None
+    number: int
+    distances: np.ndarray
+    tokens: tuple[str, ...]
+    top: dict[int, Candidates] = field(default_factory=dict)
+
+    @cached_property
+    def panel(self) -> dict[str, Any]:
+        return heatmap(self.clean, self.number, self.faults, self.split, self.distances, self.tokens).panel()
+
+    @property
+    def reply_at(self) -> int:
+        return len(self.tokens) - len(self.clean.turns[self.number].token_ids)
+
+    @property
+    def focus(self) -> int:
+        """The token after which the runs part, or else the reply starts."""
+        return self.reply_at - 1 + (self.split.token if self.split and self.split.turn == self.number else 0)
+
+    def lists(self, token: int) -> tuple[Candidates | None, Candidates | None]:
+        """What the clean and the faulted model would write after `token`, where the runs say."""
+        place = token + 1 - self.reply_at
+        return self.clean.turns[self.number].top.get(place), self.top.get(place)
+
+
+def lists_html(piece: str, clean: Candidates | None, faulty: Candidates | None, missing: str) -> str:
+    def spelt(top: Candidates | None) -> str:
+        return " ".join(f"{code(repr(text[:10]))}&nbsp;{chance:.0%}" for text, chance in top) if top else missing
+
+    rows = (f'<b class="af-{side}">{side}</b> {spelt(top)}' for side, top in (("clean", clean), ("faulty", faulty)))
+    head = f'Likeliest after {code(repr(piece[:20]))} <span class="af-soft">(click another token)</span>'
+    return "<br>".join([head, *rows])

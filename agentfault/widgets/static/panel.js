@@ -1,0 +1,31 @@
+// HTML whose buttons report their `data-act` to Python. Focus survives a redraw, and arrows move within a table.
+const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
+
+function render({ model, el }) {
+  function draw() {
+    const focused = el.contains(document.activeElement) && document.activeElement.dataset.act;
+    el.innerHTML = model.get("value");
+    if (focused) el.querySelector(`[data-act="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
+  }
+  el.addEventListener("click", (event) => {
+    const button = event.target.closest("button[data-act]");
+    if (button) model.send(JSON.parse(button.dataset.act));
+  });
+  el.addEventListener("keydown", (event) => {
+    const cell = event.target.closest("td");
+    if (!(event.key in MOVES) || !cell) return;
+    const [down, right] = MOVES[event.key];
+    const rows = cell.closest("table").rows;
+    let [row, column] = [cell.parentElement.rowIndex, cell.cellIndex];
+    let next;
+    do next = rows[(row += down)]?.cells[(column += right)];
+    while (next && !next.querySelector("button"));
+    next?.querySelector("button").focus();
+    event.preventDefault();
+  });
+  el.dataset.lmSuppressShortcuts = ""; // Otherwise JupyterLab takes Enter and the arrows.
+  model.on("change:value", draw);
+  draw();
+}
+
+export default { render };

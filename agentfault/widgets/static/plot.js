@@ -1,0 +1,36 @@
+// A plotly figure from plain data, or a message in its place. It follows plotly.js in one module.
+const plotly = window.Plotly;
+
+export default {
+  render({ model, el }) {
+    const [message, graph] = [0, 1].map(() => el.appendChild(document.createElement("div")));
+    [message.className, graph.className] = ["af-empty", "af-graph"];
+    let waiting = false;
+
+    async function draw() {
+      waiting = false;
+      const { data, layout } = structuredClone(model.get("figure"));
+      message.textContent = model.get("message");
+      [message.hidden, graph.hidden] = [Boolean(data), !data];
+      if (!data || !el.clientWidth) return;
+      const page = { width: el.clientWidth, height: el.clientHeight, paper_bgcolor: "#0000", plot_bgcolor: "#0000" };
+      await plotly.react(graph, data, { ...layout, ...page, dragmode: false }, { displayModeBar: false });
+      graph.removeAllListeners("plotly_click");
+      graph.on("plotly_click", ({ points }) => model.send(["token", points[0].data.meta[points[0].x]]));
+    }
+    // A moment later, so that the page first shows what is quick to draw.
+    function redraw() {
+      graph.hidden = true;
+      if (!waiting) setTimeout(draw, 30);
+      waiting = true;
+    }
+    model.on("change:figure", redraw);
+    model.on("change:message", redraw);
+    const resizing = new ResizeObserver(redraw);
+    resizing.observe(el);
+    return () => {
+      resizing.disconnect();
+      plotly.purge(graph);
+    };
+  },
+};

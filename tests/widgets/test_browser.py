@@ -1,0 +1,94 @@
+"""The widgets in real JupyterLab, as a user works them."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from tests.widgets.lab import jupyterlab
+from tests.widgets.screenshots import fit
+
+NOTEBOOKS = Path(__file__).resolve().parents[2] / "notebooks"
+OVERFLOWING = """explorer =>
+    [...explorer.querySelectorAll(".jupyter-button, .widget-label, .af-scroll, .af-code, .af-map button")]
+    .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.textContent)"""
+
+pytestmark = pytest.mark.real
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with jupyterlab() as lab:
+        yield lab
+
+
+def test_the_recorded_explorer_fits_one_screen_and_works_by_keyboard(lab):
+    lab.open(["import agentfault as af\naf.explore()"])
+    lab.run(0)
+    page, keys = lab.page, lab.page.keyboard
+    for theme in ("Dark", "Light"):
+        lab.set_theme(theme)
+        fit(lab)
+        assert page.locator(".af").evaluate(OVERFLOWING) == []
+        for part in (".af-map", ".af-word", ".af-graph", ".af-agent", ".af-verdict", ".af-code", ".af-status"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=0.99, timeout=10_000)
+
+    page.get_by_role("button", name=re.compile("^layer 1, self_attn.q_proj")).focus()
+    keys.press("ArrowLeft")
+    keys.press("Enter")
+    expect(page.locator(".af-code")).to_contain_text("layers.0.self_attn.q_proj")
+    page.get_by_role("button", name=re.compile("^bit 15,")).focus()
+    keys.press("Space")
+    expect(page.locator(".af-verdict")).to_contain_text("not recorded")
+    keys.press("Enter")
+    expect(page.locator("[data-outcome]")).to_be_visible()
+    fit(lab)
+    lists = page.locator(".af-tops").inner_text()
+    page.locator(".af-graph").click(position={"x": 90, "y": 60})
+    expect(page.locator(".af-tops")).not_to_have_text(lists, use_inner_text=True)
+
+    lab.run(0)
+    expect(page.get_by_label("preset")).to_have_value(re.compile("wrong action"))
+    expect(page.locator(".af")).to_have_count(1)
+
+
+def test_a_preset_goes_live_and_is_run_stopped_and_run_again(lab):
+    lab.open(["import agentfault as af\naf.explore(max_tokens=64, max_turns=3)"])
+    lab.run(0)
+    page = lab.page
+    verdict, status = page.locator(".af-verdict"), page.locator(".af-status")
+
+    def click(name):
+        page.locator(".af").get_by_role("button", name=name, exact=isinstance(name, str)).click()
+
+    page.get_by_label("preset").select_option(label="masked (chosen example)")
+    expect(verdict).to_contain_text(re.compile("recorded.*masked"))
+    click(re.compile("^layer 14, shared_mlp.input_linear"))
+    expect(page.locator(".af-code")).to_contain_text("layers.14.shared_mlp.input_linear")
+    click(re.compile("^bit 14,"))
+    expect(page.locator("[data-new]")).to_contain_text("e+")
+    click("Go live")
+    expect(verdict).to_contain_text(re.compile("live This fault has not been run"))
+    click("Run")
+    expect(page.locator("[data-stream]")).to_be_visible()
+    click("Stop")
+    expect(status).to_have_text("Stopped.")
+    expect(page.locator("[data-outcome]")).to_have_count(0)
+    click("Run")
+    expect(verdict).to_contain_text(re.compile(r"live \w+"))
+    expect(page.locator("[data-outcome]")).to_contain_text("harmful")
+    fit(lab)
+
+
+def test_a_results_notebooks_controls_change_what_it_shows(lab):
+    notebook = nbformat.read(NOTEBOOKS / "02-recovery.ipynb", as_version=4)
+    lab.open(notebook)
+    lab.command("notebook:run-all-cells")
+    picker = lab.page.locator(".jp-OutputArea-output", has=lab.page.get_by_label("run", exact=True)).first
+    expect(picker).to_contain_text("Trace of")
+    shown = picker.locator(".widget-html").last.inner_text()
+    picker.get_by_label("run", exact=True).select_option(index=1)
+    expect(picker.locator(".widget-html").last).not_to_have_text(shown, use_inner_text=True)
+    expect(picker).to_contain_text("Trace of")

@@ -1,0 +1,78 @@
+import re
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentfault.bits import FORMATS
+from agentfault.cli.main import main
+from agentfault.widgets import lesson
+from agentfault.widgets.explorer.examples import Examples
+from agentfault.widgets.lesson.exercises import _EXERCISES
+from agentfault.widgets.lesson.numbers import nearest_pattern
+from tests.widgets.support import press
+
+NOTEBOOK = nbformat.read(Path(__file__).resolve().parents[2] / "notebooks" / "08-lesson.ipynb", as_version=4)
+
+
+def test_every_exercise_has_a_folded_solution_that_its_check_accepts():
+    text = "\n".join(cell.source for cell in NOTEBOOK.cells if cell.cell_type == "markdown")
+    solved = []
+    for code in re.findall(r"```python\n(.*?)\n```\s*</details>", text, re.DOTALL):
+        *steps, last = code.splitlines()
+        names = {"lesson": lesson}
+        exec("\n".join(steps), names)
+        assert eval(last, names).right
+        solved.append(last.split('"')[1])
+    asked = re.findall(r'check\("(\w+)"', "\n".join(cell.source for cell in NOTEBOOK.cells if cell.cell_type == "code"))
+    assert solved == asked == list(_EXERCISES)
+
+
+@pytest.mark.parametrize("exercise", _EXERCISES)
+def test_a_wrong_answer_gets_a_hint_and_no_answer_gets_no_mark(exercise):
+    assert lesson.check(exercise, ...).right is None
+    for answer in (-1, "<b>", [0], lambda pattern, bit: pattern | 1 << bit):
+        mark = lesson.check(exercise, answer)
+        assert mark.right is False and mark.remark
+
+
+def test_the_recordings_show_what_the_text_says():
+    small, large = (lesson.flip(14, "input_linear", bit) for bit in (15, 14))
+    assert (small.outcome, large.outcome) == ("masked", "storm")
+    for found in (small, large):
+        assert not found.layers[:14].to_numpy().any() and found.layers[14:].to_numpy().any(axis=1).all()
+    assert small.layers.to_numpy().max() < 0.1
+    assert lesson.flip(27, "q_proj", 14).outcome == "masked"
+    recovered = lesson.example("recovered").faulty
+    assert any(result.failure for turn in recovered.turns for result in turn.results)
+    assert lesson.example("wrong_action").environment
+    with pytest.raises(ValueError, match="The choices are 0, 14, 27"):
+        lesson.flip(3, "q_proj", 14)
+
+
+def test_a_click_flips_a_bit_of_any_number():
+    panel = lesson.bits(1.5)
+    press(panel, "toggle", 14)
+    assert ">nan</b>" in panel.value
+    with pytest.raises(ValueError, match="at most 65504"):
+        lesson.bits(1e6, "float16")
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.floats(-65504, 65504))
+def test_a_number_is_rounded_as_hardware_rounds_it(number):
+    assert nearest_pattern(FORMATS["float16"], number) == np.float16(number).view(np.uint16)
+
+
+def test_prepare_checks_the_recordings(capsys, monkeypatch):
+    assert main(["prepare", "--no-model"]) == 0 and "recordings are ready" in capsys.readouterr().out
+    monkeypatch.setattr(Examples, "picture", lambda *_: None)
+    assert main(["prepare", "--no-model"]) == 1 and "no heatmap" in capsys.readouterr().err
+
+
+@pytest.mark.real
+def test_prepare_runs_the_opening_example_live(capsys):
+    assert main(["prepare"]) == 0 and "Its outcome here is" in capsys.readouterr().out

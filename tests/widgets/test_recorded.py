@@ -1,0 +1,112 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import agentfault as af
+from agentfault.analysis.tracing import pictured_turn
+from agentfault.bits import FORMATS
+from agentfault.widgets import entry
+from agentfault.widgets.explorer.bit_row import word_html
+from agentfault.widgets.explorer.examples import Examples
+from tests.widgets.support import click, press, settled, text, toggle
+
+
+@pytest.fixture
+def explorer():
+    return af.explore()
+
+
+def test_it_opens_without_the_heavy_libraries():
+    script = "import sys, agentfault as af; af.explore(); print({'torch', 'inspect_ai', 'pandas'} & set(sys.modules))"
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "set()\n"
+    )
+
+
+def test_every_example_has_the_heatmap_of_its_own_run():
+    examples = Examples()
+    assert len(examples.grid) == 16 * len(examples.grid_weights) == 96
+    for found in examples.traces():
+        picture, (fault,) = examples.picture(found), found.faulty.faults
+        turn = found.clean.turns[pictured_turn(found)]
+        assert picture.tokens[len(turn.prompt_ids) :] == turn.pieces
+        assert not picture.distances[: fault.layer].any()
+        assert examples.stored(fault.parameter, fault.index, False).old == found.changes[0].old
+        if split := found.first_divergence:
+            assert picture.distances.any()
+            assert [piece for piece, _ in picture.lists(picture.focus)[1]] == [piece for piece, _ in split.faulty_top]
+    assert sum(file.stat().st_size for file in examples.folder.rglob("*.*")) < 1_500_000
+
+
+def test_the_presets_cover_the_outcomes_of_the_study(explorer):
+    runs = af.load_results().runs
+    held = set(runs[runs["part"].isin(["classroom", "rare"])]["outcome"].dropna())
+    for outcome in held:
+        explorer._controls.preset.value = outcome
+        assert explorer.trace.outcome == outcome and explorer._plot.figure
+        assert "recorded" in text(explorer, "verdict") and "chosen" in explorer._controls.preset.label
+
+
+def test_a_grid_cell_has_a_recording_for_each_single_bit_and_arithmetic_for_the_rest(explorer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    press(explorer._panels["map"], "cell", 14, "shared_mlp.input_linear")
+    toggle(explorer, *explorer._session.choice.bits, 14)
+    (change,) = explorer.trace.changes
+    assert (change.bits, change.parameter) == ((14,), "model.layers.14.shared_mlp.input_linear.weight")
+    click(explorer, "save_trace")
+    assert "Plotly" in (tmp_path / "trace-1.html").read_text(encoding="utf-8")
+    click(explorer, "sweep_bits")
+    assert "16 of 16" in text(explorer, "sweep")
+
+    toggle(explorer, 15)
+    assert f"→ {-change.new_value:.4g}" in text(explorer, "bits")
+    assert explorer.trace is None and not explorer._plot.figure and "Go live" in text(explorer, "verdict")
+    explorer._controls.index[1].value += 1
+    assert "value was not recorded" in text(explorer, "bits")
+    explorer._controls.index[1].value = -1
+    assert "nearest valid" in text(explorer, "status")
+    click(explorer, "reset")
+    assert explorer.trace is not None
+
+
+def test_a_model_that_cannot_be_loaded_leaves_the_recordings(explorer, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setitem(sys.modules, "agentfault.engine.loading", SimpleNamespace(load_model=fail))
+    click(explorer, "go_live")
+    assert "no network" in text(settled(explorer), "status") and "recorded" in text(explorer, "verdict")
+    assert not explorer._controls.buttons["go_live"].disabled
+
+
+def test_running_a_cell_again_closes_only_its_earlier_explorers(monkeypatch):
+    def opened(cell, execution):
+        parent = {"metadata": {"cellId": cell}}
+        shell = SimpleNamespace(kernel=True, execution_count=execution, get_parent=lambda: parent)
+        monkeypatch.setattr(entry, "get_ipython", lambda: shell)
+        return af.explore()
+
+    explorers = [opened("a", 1), opened("a", 1), opened("b", 2), opened("a", 3), opened("a", 3)]
+    assert [explorer._session.closed.is_set() for explorer in explorers] == [True, True, False, False, False]
+
+
+def test_what_it_cannot_show_is_named():
+    with pytest.raises(TypeError, match="load_results"):
+        af.explore("runs/slack")
+    with pytest.raises(TypeError, match="Did you mean 'blocking'"):
+        af.explore(block=True)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.sampled_from(list(FORMATS.values())), st.integers(0, 2**32 - 1), st.integers(0, 15))
+def test_any_pattern_has_its_digits_and_previews(form, pattern, bit):
+    pattern %= 2**form.width
+    word = word_html(form, pattern, [bit])
+    digits = "".join(part[0] for part in word.split('af-digit">')[1:])
+    assert int(digits, 2) == pattern ^ 1 << bit and len(digits) == form.width
+    assert f"bit {bit}, {form.field(bit)}. A click gives {form.value(pattern):.4g}" in word
+    assert all(0 <= int(part.partition("%")[0]) <= 100 for part in word.split("height:")[1:])
