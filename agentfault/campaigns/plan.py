@@ -11,6 +11,7 @@ from torch import nn
 
 from agentfault.agents.guards import check_guards
 from agentfault.agents.settings import Settings
+from agentfault.agents.teams.aims import aim
 from agentfault.bits import get_format
 from agentfault.campaigns.conditions import drawer
 from agentfault.campaigns.designs import Condition, Design, Placebo, Stratum, Sweep
@@ -138,6 +139,8 @@ class Plan:
         check = partial(resolve, module) if module else partial(refuse_hardware, "a hosted model")
         self._replay = [tuple(sorted(check(faults), key=repr)) for faults in designs.replay]
         _refuse_repeats("replay of", [" with ".join(map(repr, faults)) for faults in self._replay])
+        for faults in self._replay:
+            aim(settings.team, faults)
         if settings.guards:
             check_guards(settings.guards, module)
         self._cells: dict[tuple[str, int], int] = {}
@@ -158,6 +161,8 @@ class Plan:
         self._uniform = Pool(module, n_bits=self.n_bits)
         self._strata = Strata(module, self.n_bits, designs.strata, {})
         self._drawers = {c.name: drawer(module, c, self.n_bits) for c in designs.conditions}
+        for draw in self._drawers.values():
+            aim(self.settings.team, draw(0))
         self._format = get_format(self._uniform.draw(0).format)
         if designs.placebo and self.n_bits > self._format.mantissa_bits:
             raise ValueError(f"A placebo flips {self.n_bits} mantissa bits here, and {self._format.name} has fewer.")

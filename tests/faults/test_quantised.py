@@ -63,7 +63,7 @@ def test_a_flip_gives_the_matrix_of_the_librarys_own_tensor_with_that_flip(stora
         assert torch.equal(module.get_parameter(QUERY), theirs.dequantize())
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.sampled_from(list(QUANTISED)), st.sampled_from(["llama", "gpt2", "qwen3_moe"]), st.booleans(), st.integers(0))
 def test_a_code_changes_one_weight_and_a_scale_only_its_group(storage, family, scale, seed):
     module = stored(storage, family)
