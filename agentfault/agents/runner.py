@@ -70,6 +70,8 @@ def run_jobs(
             from agentfault.agents.guards import check_guards
 
             check_guards(guards, module)
+        for resolved in faults if not isinstance(model, HostedModel) else ():
+            model.engine.check(resolved)
         changes = [describe(module, resolved) if module else () for resolved in faults]
 
         async def work(post: host.Post) -> None:

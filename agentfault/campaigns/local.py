@@ -9,7 +9,7 @@ from agentfault.agents.hosted import HostedModel
 from agentfault.agents.runner import CHUNK, Job, run_jobs
 from agentfault.agents.settings import Settings
 from agentfault.campaigns.plan import Draw
-from agentfault.engine.cache import common_length
+from agentfault.engine.history import common_length
 from agentfault.engine.model import Model
 from agentfault.records import Run
 from agentfault.tasks.base import Case

@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Sequence
 
 from agentfault import __version__
-from agentfault.cli import figures, lab, report, run, serve
+from agentfault.cli import figures, lab, prepare, report, run, serve
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="agentfault", description="Flip a bit, run an LLM agent, trace the damage.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (lab, run, report, figures, serve):
+    for command in (lab, run, report, figures, serve, prepare):
         command.add_parser(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -23,7 +23,8 @@ def timed(work, *arguments, **keywords):
 
 def empty_caches(model):
     runner = model.engine.setup.runner
-    runner.clean, runner.faulted = PrefixCache(runner.clean.budget), PrefixCache(runner.faulted.budget)
+    prefixes = runner.prefixes
+    prefixes.clean, prefixes.faulted = PrefixCache(prefixes.clean.budget), PrefixCache(prefixes.faulted.budget)
     runner._clean_replies = CleanReplies()
     runner.work.clear()
     gc.collect()
