@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -67,7 +68,8 @@ class RangeCheck(Guard):
         limits = self.limits or _shipped(model.name)
         if odd := sorted(limits.keys() ^ set(model.places)):
             raise ValueError(f"These limits are another model's: only one of the two has {odd[0]!r:.200}. {_HOW}")
-        return {place: self.margin * limits[place] for place in model.places}
+        # A limit of 0 marks what the profile never computed, such as the last block's output at position 0.
+        return {place: self.margin * limits[place] or math.inf for place in model.places}
 
 
 @cache
