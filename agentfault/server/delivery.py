@@ -86,18 +86,22 @@ class Delivery:
         request, response = self._request, self._response
         redactor = self._redactor.knowing(request)
         headers = {name: value for name, value in response.headers if name in KEPT_HEADERS} if response else {}
-        told = {"conversation": request.conversation, "agent": request.agent, "path": request.path, "headers": headers}
+        told = [request.conversation, request.agent, request.path, list(headers.values())]
+        conversation, agent, path, values = redactor.clean(told)
         call = ServedCall(
             number=self._number,
             trace_id=request.trace_id,
+            conversation=conversation,
+            agent=agent,
             method=request.method,
+            path=path,
             status=response.status if response else None,
             ending=ending,
             seconds=round(time.monotonic() - self._started, 4),
             firings=tuple(_cleaned(firing, redactor) for firing in request.firings),
+            headers=dict(zip(headers, values, strict=True)),
             request=redactor.clean(request.json),
             response=redactor.clean(self._kept_body(response), error=response.status >= 400) if response else None,
-            **{name: redactor.clean(value) for name, value in told.items()},
         )
         self._record.add(call)
 

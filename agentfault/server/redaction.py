@@ -3,8 +3,9 @@
 import base64
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Self
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
@@ -68,22 +69,22 @@ class Redactor:
         short = [re.compile(rf"(?<!\w){re.escape(key)}(?!\w)") for key in self.keys if error and 0 < len(key) < SHORT]
         patterns = (*_KEY_SHAPES, *self.patterns, *short)
 
-        def cleaned(item: Any, name: str = "") -> Any:
-            if isinstance(item, dict):
-                return {cleaned(key): cleaned(inner, key) for key, inner in item.items()}
-            if isinstance(item, list | tuple):
-                return [cleaned(inner) for inner in item]
-            if not isinstance(item, str):
-                return item
-            if _SECRET_FIELD.fullmatch(name):
-                return MARK
+        def text(item: str) -> str:
             for secret in longest_first:
                 item = item.replace(secret, MARK)
             for pattern in patterns:
                 item = pattern.sub(MARK, item)
             return item
 
-        return cleaned(value)
+        return _cleaned(value, lru_cache(text))  # Names and roles repeat.
+
+
+def _cleaned(item: Any, text: Callable[[str], str], name: str = "") -> Any:
+    if isinstance(item, str):
+        return MARK if _SECRET_FIELD.fullmatch(name) else text(item)
+    if isinstance(item, dict):
+        return {text(key): _cleaned(inner, text, key) for key, inner in item.items()}
+    return [_cleaned(inner, text) for inner in item] if isinstance(item, list) else item
 
 
 def _url_keys(url: str) -> Iterator[str]:
