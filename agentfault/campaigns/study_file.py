@@ -144,10 +144,7 @@ class ConditionTable(SweepTable):
     include_bits: Numbers | None = None
 
 
-class MatrixTable(_Table):
-    """Each of its faults is one row of the fault matrix, with these expectations."""
-
-    fault: Annotated[Written, Field(min_length=1)]
+class Expected(_Table):
     max_retries: Annotated[int, Field(ge=0)] | None = None
     max_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     no_side_effect_twice: bool = False
@@ -161,8 +158,28 @@ class MatrixTable(_Table):
             raise ValueError("failure_words has no effect without `reports_failure = true`.")
         return self
 
+
+class MatrixTable(Expected):
+    """Each of its faults is one row of the fault matrix, with these expectations."""
+
+    fault: Annotated[Written, Field(min_length=1)]
+
     def expected(self) -> dict[str, Any]:
         return self.model_dump(exclude={"fault"}, exclude_defaults=True)
+
+
+class PartTable(_Table):
+    name: str
+    model: Annotated[ModelTable, BeforeValidator(_named)] | None = None
+    team: Text | None = None
+
+    @model_validator(mode="after")
+    def _names_a_folder(self) -> Self:
+        if not re.fullmatch(r"\w([\w.-]{0,98}\w)?", self.name):
+            raise ValueError(
+                f"{self.name!r:.200} names a folder, so it may have only letters, digits, '.', '-' and '_'."
+            )
+        return self
 
 
 class Study(_Table):
@@ -179,6 +196,7 @@ class Study(_Table):
     n_bits: Annotated[int, Field(ge=1)] = 2
     clean_runs: Annotated[int, Field(ge=1)] = 1
     settings: SettingsTable = SettingsTable()
+    parts: Annotated[list[PartTable], BeforeValidator(_listed)] = []
     out: Text | None = None
     address: Text | None = None
 
@@ -188,6 +206,21 @@ class Study(_Table):
         if self.faults is None and not any(designs):
             raise ValueError("It names no faults. Add `faults = 20`, or `faults = 0` for clean runs alone.")
         return self
+
+    @model_validator(mode="after")
+    def _parts_differ(self) -> Self:
+        if len({part.name.casefold() for part in self.parts}) < len(self.parts):
+            raise ValueError("Two parts have the same name, and would share a folder.")
+        return self
+
+    def split(self) -> list["Study"]:
+        """The study of each part, in a folder of that name. Without parts, this one alone."""
+        studies = []
+        for part in self.parts:
+            settings = self.settings.model_copy(update={"team": part.team or self.settings.team})
+            own = {"model": part.model or self.model, "settings": settings, "out": str(Path(str(self.out), part.name))}
+            studies.append(self.model_copy(update={"parts": [], **own}))
+        return studies or [self]
 
     @property
     def timed(self) -> bool:
@@ -245,8 +278,9 @@ def read_study(path: Path) -> Study:
 
     home = path.absolute().parent
     study.out = str(home / Path(study.out or f"runs/{path.stem}").expanduser())
-    if study.model.name and (folder := home / Path(study.model.name).expanduser()).is_dir():
-        study.model.name = str(folder)
+    for model in (study.model, *(part.model for part in study.parts if part.model)):
+        if model.name and (folder := home / Path(model.name).expanduser()).is_dir():
+            model.name = str(folder)
     for table in study.tasks:
         if ".py:" in table.name:
             table.name = str(home / table.name)

@@ -1,6 +1,7 @@
 """`agentfault run`: the campaign that a study file describes."""
 
 import argparse
+import gc
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,10 @@ from agentfault.errors import whole_number
 if TYPE_CHECKING:
     from agentfault.campaigns.estimate import Estimate
     from agentfault.campaigns.recording import Progress
+    from agentfault.campaigns.study_file import Study
+
+UNMET = 3
+"""The exit status when a row of the matrix fails. An error gives 1, and a mistyped command 2."""
 
 
 def add_parser(subparsers: Any) -> None:
@@ -24,7 +29,7 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(func=run)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     from agentfault.campaigns.study_file import read_study
 
     # A mistake in the file shows before the slow imports.
@@ -35,20 +40,47 @@ def run(arguments: argparse.Namespace) -> None:
     from agentfault.campaigns.estimate import estimate
     from agentfault.campaigns.studies import prepare, run_study
 
-    model, progress = prepare(study, limit)
-    print(_plan_text(progress), flush=True)
-    if own := progress.plan.own_tasks():
-        warnings.warn(
-            f"The tools of your own tasks, such as {own[0]!r}, really execute in this study, with corrupted arguments. "
-            "Give them fakes, never real accounts, files or devices.",
-            stacklevel=1,
+    parts = [(part, *prepare(part, limit)) for part in study.split()]  # All are checked before any runs.
+    status = 0
+    for part, model, progress in parts:
+        print((f"\nPart       {progress.folder.name}\n" if study.parts else "") + _plan_text(progress), flush=True)
+        if own := progress.plan.own_tasks():
+            warnings.warn(
+                f"The tools of your own tasks, such as {own[0]!r}, really execute in this study, with corrupted "
+                "arguments. Give them fakes, never real accounts, files or devices.",
+                stacklevel=1,
+            )
+        if arguments.dry_run:
+            print(_estimate_text(estimate(progress, model, part.model.device)) if model else "No request was sent.")
+            continue
+        run_study(part, progress)
+        gc.collect()  # The next part's weights need the room.
+        tasks = len(progress.plan.cases)
+        done = "The study is complete" if limit is None else f"The study has all runs of {tasks:,} tasks"
+        print(f"{done}. For its tables, run `agentfault report` on {progress.folder}")
+        status = _judge(part, progress) or status
+    return status
+
+
+def _judge(study: "Study", progress: "Progress") -> int:
+    from agentfault.campaigns.expectations import judge, save_matrix
+    from agentfault.campaigns.results import load_results
+    from agentfault.views.markup import printable
+
+    # The plan has each fault as runs store it: with its format, and under a tied tensor's first name.
+    draws = progress.plan.draws(next(iter(progress.plan.cases)))
+    stored = dict(zip(study.replayed(), (draw.faults for draw in draws if draw.design == "replay"), strict=True))
+    save_matrix(progress.folder, [(stored[faults], expected) for faults, expected in study.rows()])
+    if not study.matrix:
+        return 0
+    rows = judge(load_results(progress.folder))
+    for row in rows.itertuples():
+        line = (
+            f"{'pass' if row.passed else 'FAIL'}  {row.fault}: {row.expected} (fired in {row.fired} of {row.runs} runs)"
         )
-    if arguments.dry_run:
-        print(_estimate_text(estimate(progress, model, study.model.device)) if model else "No request was sent.")
-        return
-    run_study(study, progress)
-    done = "The study is complete" if limit is None else f"The study has all runs of {len(progress.plan.cases):,} tasks"
-    print(f"{done}. For its tables, run `agentfault report` on {progress.folder}")
+        print(printable(line if row.passed else f"{line}\n      {row.reason}"))
+    print(f"{rows['passed'].sum():,} of {len(rows):,} rows of the matrix pass.")
+    return 0 if rows["passed"].all() else UNMET
 
 
 def _plan_text(progress: "Progress") -> str:

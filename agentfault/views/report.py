@@ -16,6 +16,32 @@ Row = dict[str, Any]
 
 
 def report_html(title: str, provenance: Mapping[str, Any], tables: Mapping[str, pd.DataFrame]) -> str:
+    runs, outcomes = tables["runs"], tables["outcomes"]
+    groups = outcomes.drop_duplicates(
+        [key for key in ("design", "stratum", "condition", "reply_prefix") if key in outcomes]
+    )
+    return _page(
+        "report.html",
+        title=title,
+        provenance=list(_flat(provenance)),
+        blocks={name: list(_blocks(table)) for name, table in tables.items() if name not in ("runs", "expectations")},
+        expectations=tables["expectations"].to_dict("records") if "expectations" in tables else [],
+        replayed=list(_replayed(runs)),
+        not_fired=groups["not_fired"].sum() if "not_fired" in groups else 0,
+        designs=runs["design"].value_counts().to_dict(),
+        tasks=runs["task"].nunique(),
+        units=len(runs[["suite", "unit"]].drop_duplicates()),
+        **{name: sorted(set(runs[name]) - {""}) for name in ("reply_prefix", "team", "guards")},
+        max_rows=MAX_ROWS,
+    )
+
+
+def index_html(title: str, parts: Mapping[str, Mapping[str, pd.DataFrame]]) -> str:
+    """Links to the report of each part, which lies in a folder of its name."""
+    return _page("report_index.html", title=title, parts=parts)
+
+
+def _page(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("agentfault.views", "."),
         autoescape=True,
@@ -25,28 +51,33 @@ def report_html(title: str, provenance: Mapping[str, Any], tables: Mapping[str, 
     )
     environment.filters["shown"] = _shown
     environment.tests["known"] = pd.notna
-    runs = tables["runs"]
-    page = environment.get_template("report.html").render(
-        title=title,
-        provenance=list(_flat(provenance)),
-        blocks={name: list(_blocks(table)) for name, table in tables.items() if name != "runs"},
-        designs=runs["design"].value_counts().to_dict(),
-        tasks=runs["task"].nunique(),
-        units=len(runs[["suite", "unit"]].drop_duplicates()),
-        prefixes=sorted(set(runs["reply_prefix"]) - {""}),
-        colours={"clean": CLEAN, "faulty": FAULTY},
-        max_rows=MAX_ROWS,
-    )
-    return printable(page)
+    return printable(environment.get_template(template).render(colours={"clean": CLEAN, "faulty": FAULTY}, **values))
 
 
 def _blocks(table: pd.DataFrame) -> Iterator[tuple[str, str, list[Row]]]:
-    """A table's rows for each design and stratum."""
+    """A table's rows for each design and its stratum or condition. A group in which nothing fired has none to show."""
+    label = next(column for column in ("outcome", "measure", "kind", "metric") if column in table)
     blocks: dict[tuple[str, str], list[Row]] = {}
-    for row in table.to_dict("records"):
-        stratum = row["stratum"] if pd.notna(row.get("stratum")) else ""
-        blocks.setdefault((row["design"], stratum), []).append(row)
+    for row in table.dropna(subset=label).to_dict("records"):
+        name = next((row[key] for key in ("stratum", "condition") if pd.notna(row.get(key))), "")
+        whole = {key: int(value) for key, value in row.items() if isinstance(value, float) and value.is_integer()}
+        blocks.setdefault((row["design"], name), []).append(row | whole)
     return ((*key, rows) for key, rows in blocks.items())
+
+
+def _replayed(runs: pd.DataFrame) -> Iterator[Row]:
+    """Counts for each replayed fault, over the runs in which it fired."""
+    success = runs.set_index("run_id")["success"]
+    for fault, its_own in runs[runs["design"] == "replay"].groupby("fault"):
+        fired = its_own[its_own["fired"]]
+        yield {
+            "fault": fault,
+            "runs": len(its_own),
+            "fired": len(fired),
+            "clean": success[fired["twin_id"]].sum(),
+            "faulted": fired["success"].sum(),
+            "outcomes": fired["outcome"].value_counts().to_dict(),
+        }
 
 
 def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
