@@ -15,7 +15,7 @@ from agentfault.findings.style import Shown
 from agentfault.records import Run
 
 _ESTIMATE = ["low", "high", "n", "units"]
-_ADDED = ["model", "label", "level", "member", "pair", "team_outcome", "tokens"]
+_ADDED = ["model", "label", "level", "category", "member", "pair", "team_outcome", "tokens"]
 _TIER_COLUMNS = [f"{tier}_{part}" for tier in TIERS for part in ("acted", "repaired", "evidence", "source")]
 _ALONE = "lone agent"
 
@@ -51,9 +51,9 @@ def estimate(runs: pd.DataFrame, values: Any) -> stats.Estimate:
 class TeamComparison:
     """The teams of a study, on the `tasks` that all teams of one model pass clean.
 
-    `runs` has their faulted runs, with the columns of `Results.runs`, and also `model`, the fault's `label`, `level`
-    and `member`, `team_outcome`, and each tier. `counted` leaves out those whose fault did not fire. `clean` has each
-    task's clean run, and says whether it is `shared`.
+    `runs` has their faulted runs, with the columns of `Results.runs`, and also `model`, the fault's `label`, `level`,
+    `category` and `member`, `team_outcome`, and each tier. `counted` leaves out those whose fault did not fire. `clean`
+    has each task's clean run, and says whether it is `shared`.
     """
 
     def __init__(self, results: Results, judge: Any) -> None:
@@ -165,6 +165,7 @@ def _columns(results: Results, row: dict[str, Any], judge: Any) -> dict[str, Any
     return {
         "label": next((name for name in (row["condition"], row["stratum"]) if pd.notna(name)), None) or _label(run),
         "level": " and ".join(sorted({fault.level for fault in run.faults})),
+        "category": " and ".join(sorted({getattr(fault, "category", fault.level) for fault in run.faults})),
         "member": ", ".join(dict.fromkeys(hit)) or ("all" if run.fired else "none"),
         "pair": row["run_id"].removeprefix(f"{row['part']}:" if "part" in row else ""),
         "team_outcome": found.outcome,

@@ -59,7 +59,8 @@ def _aim(team: Team, fault: TeamFault) -> Aim:
     worker = next((name for name in team.route if team.named[name].tools), team.route[-1])
     if target == "worker":
         return Aim(fault, worker)
-    return Aim(fault, team.route[max(team.route.index(worker) - 1, 0)])
+    briefers = (sender for sender, receiver in team.links if receiver == worker and not team.named[sender].critic)
+    return Aim(fault, next(briefers, team.route[0]))
 
 
 def _obstacle(team: Team, found: Aim) -> str | None:

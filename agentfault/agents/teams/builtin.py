@@ -5,7 +5,8 @@ from agentfault.agents.teams.team import Member, Team
 _PLANNER = Member(
     "planner",
     "You are the planner. Split the request into steps, in its own words.\n\n"
-    "Request: Find the size of box B2. Then order that size.\nPlan:\n1. Find the size of box B2.\n2. Order that size.\n\n"
+    "Request: Find the size of box B2. Then order that size.\n"
+    "Plan:\n1. Find the size of box B2.\n2. Order that size.\n\n"
     "Request: Ship 4 to Ada.\nPlan:\n1. Ship 4 to Ada.",
     cue="Plan:",
     max_tokens=96,

@@ -58,8 +58,9 @@ class Crew:
 
     async def _visit(self, name: str, receiver: str) -> Work:
         self._scene.addressing[name] = receiver
-        closing = receiver == USER and self._team.route.count(name) > 1
-        self.done.append(work := await self._desks[name].work(CLOSING if closing else self._team.named[name].cue))
+        member = self._team.named[name]
+        closing = receiver == USER and not member.tools and self._team.route.count(name) > 1
+        self.done.append(work := await self._desks[name].work(CLOSING if closing else member.cue))
         return work
 
     async def _review(self, work: Work, critic: str) -> Work:

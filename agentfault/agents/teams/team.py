@@ -162,7 +162,7 @@ class Team:
             if member.model is not None and set(injected(member.model)) - set(injected(model)):
                 raise ValueError(
                     f"Faults are injected into the model of {member.name!r}, and a run takes only those in its own. "
-                    f"Inject them there, with agent={member.name!r}. For bit flips, run the team on that member's model."
+                    f"Inject them there, with agent={member.name!r}. For bit flips, run the team on its model."
                 )
 
     def record(self) -> dict[str, Any]:
