@@ -53,9 +53,12 @@ class Heatmap:
 
     def panel(self) -> dict[str, Any]:
         """A small figure as plain JSON data. The second trace's `meta` has each column's last token."""
-        spec = self._spec(single=20, pooled=12, letters=9, rows=4)
-        spec["layout"] |= {"margin": {"l": 58, "r": 0, "t": 32, "b": 66}, "font": {"size": 11}}
+        spec = self._spec(single=20, pooled=12, letters=8, rows=4)
+        spec["layout"] |= {"margin": {"l": 58, "r": 0, "t": 17, "b": 60}, "font": {"size": 11}}
         spec["layout"]["legend"] |= {"x": 1, "y": -0.02, "yanchor": "top", "orientation": "v", "tracegroupgap": 0}
+        for label, side in zip(spec["layout"]["annotations"], ("right", "left"), strict=False):
+            label |= {"yshift": 0, "xanchor": side}
+        spec["data"][1]["colorbar"] |= {"ypad": 0, "xpad": 4}
         for trace in spec["data"][:2]:
             trace["z"] = np.where(np.isnan(trace["z"]), None, trace["z"]).tolist()
         return spec

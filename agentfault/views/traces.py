@@ -49,10 +49,10 @@ def trace_text(trace: "Trace") -> str:
     rows += indented(_cause(trace), faults_text(trace.faulty.faults, trace.changes)) + happenings_text(trace.faulty)
     if trace.layers is not None:
         rows.append("Layers: {} by {:,} tokens, in .layers and .figure()".format(*trace.layers.shape))
-    if split := trace.first_divergence:
+    if (split := trace.first_divergence) and not _respelt(trace, split):
         tops = (", ".join(_candidates(*side)) for side in _tops(split))
         rows += indented(_place(split), _sides(*tops))
-    else:
+    elif not split:
         rows.append(_SAME)
     if call := trace.first_call:
         calls = (spell_call(made) if made else "(none)" for made in (call.clean, call.faulty))
@@ -77,7 +77,7 @@ def trace_html(trace: "Trace") -> str:
     if trace.faulty.faults:
         parts.append(section(_cause(trace), faults_html(trace.faulty.faults, trace.changes)))
     parts.append(happenings_html(trace.faulty))
-    if split := trace.first_divergence:
+    if (split := trace.first_divergence) and not _respelt(trace, split):
         clean, faulty = (_top_html(*side, colour) for side, colour in zip(_tops(split), (CLEAN, FAULTY), strict=True))
         parts.append(section(_place(split), table(HEADS, [[clean, faulty]], wide=True)))
     parts.append(messages_html(trace.faulty, trace.clean))
@@ -89,6 +89,12 @@ def trace_html(trace: "Trace") -> str:
     numbers = [[code(name), a, b if a == b else f"<b>{b}</b>"] for name, a, b in _numbers(trace)]
     parts.append(section("Scores and cost", table(["", *HEADS], numbers)))
     return f"<div>{''.join(parts)}</div>"
+
+
+def _respelt(trace: "Trace", split: "Divergence") -> bool:
+    """Whether a fault rewrote a reply's calls. Its text is then spelt anew, and differs where the calls do not."""
+    turns = [turn for run in (trace.clean, trace.faulty) for turn in run.turns[split.turn : split.turn + 1]]
+    return split.delivered and len(turns) == 2 and all(turn.calls for turn in turns) and trace.first_call is not None
 
 
 def _caveats(trace: "Trace") -> list[str]:
@@ -149,7 +155,7 @@ def _turn(trace: "Trace", run: "Run", other: "Run", number: int) -> list[Line]:
     if number >= len(run.turns):
         return []
     reply, split = None, trace.first_divergence
-    if split and split.turn == number:
+    if split and split.turn == number and not _respelt(trace, split):
         theirs = other.turns[number].text if number < len(other.turns) else ""
         token = None if split.delivered else split.token
         reply = marked_reply(run.turns[number], token, prefix=run.settings.get("reply_prefix", ""), other=theirs)

@@ -39,14 +39,15 @@ class Panel(anywidget.AnyWidget):
 class Plot(anywidget.AnyWidget):
     """A `figure` as plain data, or else a `message`. A click on a column calls `act("token", its meta)`."""
 
+    _esm = _static("plot.js")
+    library = traitlets.Unicode().tag(sync=True)  # Not in `_esm`, which anywidget gives only two seconds to load.
     figure = traitlets.Dict().tag(sync=True)
     message = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, act: Act) -> None:
         from plotly.offline import get_plotlyjs
 
-        self._esm = f"{get_plotlyjs()}\n;{_static('plot.js')}"
-        super().__init__()
+        super().__init__(library=get_plotlyjs())
         self.add_class("af-plot")
         self.on_msg(lambda _, action, __: act(*action))
 

@@ -99,6 +99,12 @@ def test_a_reply_that_differs_only_as_delivered_is_the_first_divergence(tokens):
     assert "I paid ⟦7⟧0" in repr(found) and "get_bill()" not in Page(found).text(outside="details")
 
 
+def test_a_call_that_a_fault_rewrote_is_marked_and_its_new_spelling_is_not():
+    rewritten = replace(PAY, text='{"name": "pay"}', calls=call("pay", amount=7).calls)
+    shown = repr(af.trace(clean_run(), run(READ, rewritten, DONE, faulted=True)))
+    assert re.findall("⟦(.*?)⟧", shown) == ["pay(to='Acme', amount=50, body='Bill')", "pay(amount=7)"]
+
+
 def test_firings_interventions_and_repeated_executions_are_shown():
     twice = replace(PAY, results=(ToolResult("Done.", None, PAY.results[0].action, 2),))
     firing = Firing("id", "fault", "agent", 1, "content", "x" * 900 + "old" + "y" * 900, "x" * 900 + "new" + "y" * 900)

@@ -63,7 +63,7 @@ def test_a_preset_goes_live_and_is_run_stopped_and_run_again(lab):
     def click(name):
         page.locator(".af").get_by_role("button", name=name, exact=isinstance(name, str)).click()
 
-    page.get_by_label("preset").select_option(label="masked (chosen example)")
+    page.get_by_label("preset").select_option(label="masked (chosen)")
     expect(verdict).to_contain_text(re.compile("recorded.*masked"))
     click(re.compile("^layer 14, shared_mlp.input_linear"))
     expect(page.locator(".af-code")).to_contain_text("layers.14.shared_mlp.input_linear")

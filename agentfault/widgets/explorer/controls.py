@@ -107,7 +107,7 @@ class Controls:
             for o, found in presets.items()
             if (found.clean.task, found.faulty.faults) == (choice.task, session.faults)
         )
-        named = [(f"{outcome.replace('_', ' ')} (chosen example)", outcome) for outcome in presets]
+        named = [(f"{outcome.replace('_', ' ')} (chosen)", outcome) for outcome in presets]
         offer(self.preset, [("your own choice", ""), *named], next(same, ""))
         offer(self.fields["task"], [(printable(task), task) for task in session.source.tasks], choice.task)
         offer(self.layer, [(str(layer), layer) for layer in sorted({layer for layer, _ in cells})], choice.layer)

@@ -46,7 +46,7 @@ class Picture:
 
 def lists_html(piece: str, clean: Candidates | None, faulty: Candidates | None, missing: str) -> str:
     def spelt(top: Candidates | None) -> str:
-        return " ".join(f"{code(repr(text[:10]))}&nbsp;{chance:.0%}" for text, chance in top) if top else missing
+        return " · ".join(f"{code(repr(text[:16]))}&nbsp;{chance:.0%}" for text, chance in top) if top else missing
 
     rows = (f'<b class="af-{side}">{side}</b> {spelt(top)}' for side, top in (("clean", clean), ("faulty", faulty)))
     head = f'Likeliest after {code(repr(piece[:20]))} <span class="af-soft">(click another token)</span>'

@@ -17,7 +17,8 @@ from agentfault.widgets.explorer.pictures import lists_html
 from agentfault.widgets.explorer.session import Session
 from agentfault.widgets.surfaces import Panel, Plot, error_html, unused_path
 
-_PANELS = ("bits", "map", "lists", "agent", "verdict", "status", "code", "sweep", "kept", "history")
+_CLICKED = ("bits", "map", "sweep", "history")
+_READ = ("lists", "agent", "verdict", "status", "code", "kept")
 
 
 class Explorer(widgets.VBox):
@@ -25,7 +26,9 @@ class Explorer(widgets.VBox):
 
     def __init__(self, session: Session) -> None:
         self._session, self._controls = session, Controls(self._act)
-        self._panels, self._plot = {name: Panel(self._act) for name in _PANELS}, Plot(self._act)
+        self._panels: dict[str, Any] = {name: widgets.HTML() for name in _READ}
+        self._plot = Plot(self._act)
+        self._panels |= {name: Panel(self._act) for name in _CLICKED}
         super().__init__(self._arrange())
         self.add_class("af")
         with session.worker.lock:
@@ -87,7 +90,7 @@ class Explorer(widgets.VBox):
             )
 
         def head(name: str, hint: str) -> widgets.HTML:
-            return widgets.HTML(_head(name, hint), layout={"margin": "0"})
+            return widgets.HTML(_head(name, hint))
 
         panels, controls, buttons = self._panels, self._controls, self._controls.buttons
         for name, flex in (("map", "1 1 760px"), ("bits", "1 1 100%"), ("code", "1 1 400px")):
@@ -135,7 +138,7 @@ class Explorer(widgets.VBox):
         session = self._session
         self._panels["bits"].value = _bits(session)  # First, since it is what a click waits for.
         attempt, picture, choice = session.attempt, session.picture, session.choice
-        found, shown = attempt.trace if attempt else None, dict.fromkeys(_PANELS[1:], "")
+        found, shown = attempt.trace if attempt else None, dict.fromkeys((*_CLICKED[1:], *_READ), "")
         shown |= {"map": _map(session), "status": _status(session)}
         shown["verdict"] = story.verdict_html(session.source.live, found, _no_result(session))
         if session.stream:

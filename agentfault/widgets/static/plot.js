@@ -1,5 +1,9 @@
-// A plotly figure from plain data, or a message in its place. It follows plotly.js in one module.
-const plotly = window.Plotly;
+// A plotly figure from plain data, or a message in its place.
+
+async function load(library) {
+  await import(URL.createObjectURL(new Blob([library], { type: "text/javascript" })));
+  return window.Plotly;
+}
 
 export default {
   render({ model, el }) {
@@ -8,6 +12,7 @@ export default {
     let waiting = false;
 
     async function draw() {
+      const plotly = await (window.agentfaultPlotly ??= load(model.get("library")));
       waiting = false;
       const { data, layout } = structuredClone(model.get("figure"));
       message.textContent = model.get("message");
@@ -30,7 +35,7 @@ export default {
     resizing.observe(el);
     return () => {
       resizing.disconnect();
-      plotly.purge(graph);
+      window.agentfaultPlotly?.then((plotly) => plotly.purge(graph));
     };
   },
 };
