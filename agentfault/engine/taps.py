@@ -134,6 +134,8 @@ class Gauge:
         """Measure and clip, in place, the outputs for the first rows of the pass."""
         if not self._measured:
             return
+        if outputs.shape[0] > (end := self._measured[-1].rows.stop):
+            outputs = outputs[:end]
         sizes = outputs.abs()
         # Sizes are in the order of their bits, with NaN on top, and integers are quicker to compare.
         peaks = self._peaks[place] = as_integers(sizes).amax(dim=-1).view(sizes.dtype).float()

@@ -11,7 +11,7 @@ import torch
 import agentfault as af
 from agentfault.engine import patches, shortcuts
 from agentfault.engine.architectures import watched
-from agentfault.engine.requests import Watch
+from agentfault.engine.requests import ENGINES, Watch
 from agentfault.records import Turn
 from tests.engine.hardware import Hardware
 from tests.engine.support import Talk, prompt_of
@@ -122,6 +122,14 @@ def test_peaks_and_clipping_equal_those_of_hooks(family):
         expected[:1, late] = 0
         np.testing.assert_allclose(second.peaks, expected.max(axis=0), rtol=1e-3)
     assert Talk(model).say(0, prompt) == clean
+
+
+@pytest.mark.parametrize("guarded_first", [True, False])
+def test_clipping_a_clean_run_neither_reads_nor_leaves_the_wrong_prefix(guarded_first):
+    model, prompt = tiny_model(), prompt_of(40)
+    watches = [Watch(), Watch(None, True, bounds_from(model, prompt, 0.9)[0])][:: -1 if guarded_first else 1]
+    fast, plain = ([Talk(model, watch=watch, engine=engine).say(0, prompt) for watch in watches] for engine in ENGINES)
+    assert fast == plain and fast[0].top != fast[1].top
 
 
 def test_nan_is_an_infinite_peak_and_is_clipped_to_zero():

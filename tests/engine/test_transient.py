@@ -13,6 +13,8 @@ from inspect_ai.solver import generate, user_message
 from scipy import stats
 
 import agentfault as af
+from agentfault.engine.history import SimulatedCache, timeline_of
+from agentfault.engine.requests import Request
 from agentfault.faults.kinds import parse_faults
 from tests.tiny import tiny_model
 
@@ -63,6 +65,22 @@ def test_a_module_that_writes_no_tokens_is_refused():
         af.inject(torch.nn.Linear(1, 1), af.ActivationFlip(0, 0, 1))
 
 
+def test_each_agent_has_its_own_cache_and_a_transient_fault_strikes_one_of_them():
+    cache, fault = SimulatedCache(), af.ActivationFlip(0, 0, 1, token=1)
+
+    def speak(agent, turn, prompt, reply):
+        request = cache.prepare(agent, Request(prompt, (fault,), turn=turn))
+        timeline = timeline_of(request)
+        return cache.note(agent, request, reply), timeline.kept, timeline.faults
+
+    assert speak("brief", 0, (1, 2), (3,)) == ([], 0, (fault,))
+    assert speak("planner", 0, (1, 2), (3, 4)) == ([fault], 0, (fault,))
+    assert speak("worker", 0, (1, 2), (3, 4)) == ([], 0, ())
+    assert speak("planner", 1, (1, 2, 3, 4, 5), (6,)) == ([], 3, (fault,))
+    assert speak("planner", 2, (1, 2, 9, 9), (6,)) == ([], 2, ())
+
+
+@pytest.mark.filterwarnings("ignore:The clean run")
 def test_a_campaign_records_what_fired_and_traces_it(model):
     task = Task(
         [Sample("Hello", target="x")], solver=[generate(), user_message("Go on"), generate()], scorer=includes()
