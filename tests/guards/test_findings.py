@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import agentfault as af
+from agentfault.campaigns.encoding import fingerprint
 from agentfault.campaigns.parts import recorded_folder
 from agentfault.campaigns.study_file import read_study
 from agentfault.findings import guards
@@ -21,7 +22,9 @@ CUT = run(READ, say("!" * 16, stop_reason="guard"), utility=0.0)
 def part(folder, name, rare, common, api, *, alarms=(), numerics=NUMERICS):
     """One task, with three rare faults, a common one, an API fault, and one that does not fire."""
     study = StudyBuilder(folder / name, rare=0.25, common=0.75)
-    twin = study.clean(clean_run(numerics=numerics))
+    clean = clean_run(numerics=numerics)
+    twin = f"twin:{fingerprint(clean)}", clean
+    study.added.append((*twin, {}))
     made = [faulty_run(outcome) if isinstance(outcome, str) else outcome for outcome in (*rare, common, api, "masked")]
     made = [replace(faulty, numerics=numerics) for faulty in made]
     for faulty, stratum in zip(made[:4], ["rare"] * 3 + ["common"], strict=True):
