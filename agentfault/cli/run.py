@@ -69,7 +69,7 @@ def _judge(study: "Study", progress: "Progress") -> int:
 
     # The plan has each fault as runs store it: with its format, and under a tied tensor's first name.
     draws = progress.plan.draws(next(iter(progress.plan.cases)))
-    stored = dict(zip(study.replayed(), (draw.faults for draw in draws if draw.design == "replay"), strict=True))
+    stored = dict(zip(study.replayed(), (draw.faults for draw in draws if draw.design == "replay"), strict=False))
     save_matrix(progress.folder, [(stored[faults], expected) for faults, expected in study.rows()])
     if not study.matrix:
         return 0

@@ -51,6 +51,14 @@ def test_a_bit_flip_gives_the_engines_own_reply_to_just_its_member(tiny, stream)
     assert not any(others)
 
 
+def test_a_fault_with_a_start_fires_from_the_turn_that_the_messages_show(tiny):
+    later = [*body()["messages"], {"role": "assistant", "content": "Which?"}, {"role": "user", "content": "All."}]
+    with af.serve(tiny) as server, af.inject(server, af.BitFlip("model.norm.weight", 3, bits=10, start=1)):
+        ask(client_of(server), max_tokens=2)
+        ask(client_of(server), messages=later, max_tokens=2)
+    assert [[firing.turn for firing in call.firings] for call in server.calls] == [[], [1]]
+
+
 def test_a_model_inside_inject_is_refused_since_its_fault_would_be_lost(tiny):
     with af.inject(tiny, af.BitFlip("model.norm.weight", 0, 1)), pytest.raises(ValueError, match=r"inject\(server"):
         af.serve(tiny)
