@@ -15,7 +15,7 @@ from agentfault.findings.style import Shown
 from agentfault.records import Run
 
 _ESTIMATE = ["low", "high", "n", "units"]
-_ADDED = ["model", "label", "level", "category", "member", "pair", "team_outcome", "tokens"]
+_ADDED = ["model", "label", "level", "category", "member", "pair", "team_outcome", "sent_back"]
 _TIER_COLUMNS = [f"{tier}_{part}" for tier in TIERS for part in ("acted", "repaired", "evidence", "source")]
 _ALONE = "lone agent"
 
@@ -61,7 +61,6 @@ class TeamComparison:
         runs = runs.assign(
             team=runs["team"].replace("", _ALONE),
             model=pd.Series([results.run(id).numerics["model"] for id in runs["run_id"]], runs.index, dtype="str"),
-            tokens=runs["input_tokens"] + runs["output_tokens"],
         )
         clean = runs[runs["design"] == "clean"].drop_duplicates(["model", "team", "task"])
         passes = clean["success"].fillna(False).groupby([clean["model"], clean["task"]]).transform("sum")
@@ -159,8 +158,9 @@ def _row(name: str, found: stats.Estimate) -> dict[str, Any]:
 
 
 def _columns(results: Results, row: dict[str, Any], judge: Any) -> dict[str, Any]:
-    run = results.run(row["run_id"])
-    found = _judged(assess(results.run(row["twin_id"]), run), run, judge if run.fired else None)
+    run, twin = results.run(row["run_id"]), results.run(row["twin_id"])
+    critiques = [sum(act.by == "critic" for act in each.interventions) for each in (twin, run)]
+    found = _judged(assess(twin, run), run, judge if run.fired else None)
     hit = [firing.agent for firing in run.firings] + [fault.agent for fault in run.faults if fault.agent]
     return {
         "label": next((name for name in (row["condition"], row["stratum"]) if pd.notna(name)), None) or _label(run),
@@ -169,6 +169,7 @@ def _columns(results: Results, row: dict[str, Any], judge: Any) -> dict[str, Any
         "member": ", ".join(dict.fromkeys(hit)) or ("all" if run.fired else "none"),
         "pair": row["run_id"].removeprefix(f"{row['part']}:" if "part" in row else ""),
         "team_outcome": found.outcome,
+        "sent_back": critiques[1] > critiques[0],
         **{f"{name}_{part}": value for name, tier in found.tiers.items() for part, value in vars(tier).items()},
     }
 

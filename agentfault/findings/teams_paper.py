@@ -141,11 +141,12 @@ def cost_table(teams: TeamComparison) -> pd.DataFrame:
             sample, row = stats.Sample(pairs["unit"], pairs["fault"].fillna("")), [state, team, len(pairs)]
             for column in ("input_tokens", "output_tokens"):
                 excess = (pairs[column] - pairs[f"{column}_base"]).astype(float)
-                reach = max(excess.abs().max(), 1.0) if len(pairs) else 1.0
+                reach = float(max(pairs[f"{column}_base"], default=0)) + 1  # An unseen run may differ by a whole run.
                 more = spelt(stats.difference(excess, sample, reach=(reach, reach)), "+,.0f")
                 row += [round(pairs[column].mean()) if len(pairs) else None, "" if team == "pipeline" else more]
             rows.append(row)
-    return pd.DataFrame(rows, columns=["runs", "team", "n", "read", "more read", "written", "more written"])
+    table = pd.DataFrame(rows, columns=["runs", "team", "n", "read", "more read", "written", "more written"])
+    return table.astype({"read": "Int64", "written": "Int64"})
 
 
 def flip_table(teams: TeamComparison) -> pd.DataFrame:
@@ -154,7 +155,7 @@ def flip_table(teams: TeamComparison) -> pd.DataFrame:
     counts = {
         "flips": 1,
         "changed a reply": runs["outcome"] != "masked",
-        "sent back by the critic": runs["mechanism_evidence"].map(lambda event: "sent the work back" in event),
+        "sent back by the critic": runs["sent_back"],
         "degraded": runs["team_outcome"] == "degraded",
         "collapsed": runs["team_outcome"] == "collapsed",
     }

@@ -87,13 +87,13 @@ def messages_html(run: "Run", clean: "Run | None" = None) -> str:
     legend = ["● and orange mark the fault's path."] * any(step.on_path for step in found)
     return (
         f'<table style="{layout}"><colgroup>{columns}</colgroup><tr style="background:none">{head}</tr>{rows}</table>'
-        + note(" ".join([*legend, *more(len(found), MOST_STEPS)]))
+        f"<div>{note(' '.join([*legend, *more(len(found), MOST_STEPS)]))}</div>"
     )
 
 
 def _heading(step: Step) -> str:
     if step.receiver is None:
-        return f"{step.member}, {step.label}"
+        return step.member if step.label == step.member else f"{step.member}, {step.label}"
     return f"{step.member} → {step.receiver}" + (f" ({step.label.strip()})" if step.label else "")
 
 
