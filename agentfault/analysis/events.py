@@ -1,13 +1,15 @@
 """The calls of a run that did not work, and whether the agent repaired them."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from agentfault.records import Call, Failure, Run, ToolResult
+from agentfault.records import Call, Failure, Run, ToolResult, Turn
 
 REPAIRS = ("retried", "fixed_syntax", "fixed_name", "fixed_arguments")
+_ONLY_TAGS = re.compile(r"(?:<[\w|]+>\s*)+")
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,15 @@ def steps(run: Run) -> list[Step]:
     for number, turn in enumerate(run.turns):
         unanswered = [(c, ToolResult("", "syntax")) for c in turn.calls[len(turn.results) :] if c.parse_error]
         for call, result in [*zip(turn.calls, turn.results, strict=False), *unanswered]:
-            found.append(Step(number, call, result, done))
-            done += result.failure is None
+            if not _stutter(call, turn):
+                found.append(Step(number, call, result, done))
+                done += result.failure is None
     return found
+
+
+def _stutter(call: Call, turn: Turn) -> bool:
+    """An opening tag written once too often, in a reply that goes on to a real call. It had no job to repair."""
+    return bool(call.parse_error and _ONLY_TAGS.fullmatch(call.raw) and turn.calls[-1].parse_error is None)
 
 
 def working_steps(run: Run) -> list[Step]:

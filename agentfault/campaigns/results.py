@@ -84,7 +84,7 @@ class Results:
     def parts(self) -> dict[str, "Results"]:
         """Each part as a study of its own, with the same run ids. A lone study is one part, named as its folder is."""
         if not self._in_parts:
-            return {self.folder.resolve().name: self}
+            return {self.folder.resolve().name if self.folder.is_dir() else "unsaved": self}
         parts = {}
         for name, header in self.provenance.items():
             part = parts[name] = self._with(self.runs[self.runs["part"] == name])

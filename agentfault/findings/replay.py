@@ -32,7 +32,8 @@ def candidates(results: Results) -> pd.DataFrame:
         ranked = runs[runs["found"]].sort_values("other", kind="stable")
     else:
         near = runs.assign(distance=runs["outcome"].map({name: n for n, name in enumerate(_NEAREST)}))
-        ranked = near.dropna(subset="distance").sort_values(["distance", "other"], kind="stable")
+        near = near.dropna(subset="distance").assign(uniform=lambda r: r["design"] == "fresh")
+        ranked = near.sort_values(["distance", "uniform", "other"], kind="stable")
     return ranked.drop_duplicates("fault").head(MOST_FAULTS)[["run_id", "unit", "fault", "outcome", "found"]]
 
 
