@@ -30,9 +30,9 @@ _FALL = "fall in pass@1, where the fault fired"
 def fault_runs(results: Results) -> pd.DataFrame:
     """A row for each run under one API or tool fault. The other functions here take this table.
 
-    `fall` is the twin's pass less the run's. `repeated` says that it did an action twice or more, and more often than
-    the twin. `type_*` and `step_*` say whether `diagnose` named the first firing, alone and with the twin.
-    `false_alarm` says whether it names a fault in the clean twin.
+    `fall` says that the run failed, and is missing unless the twin passed. `repeated` says that it did an action twice
+    or more, and more often than the twin. `type_*` and `step_*` say whether `diagnose` named the first firing, alone
+    and with the twin. `false_alarm` says whether it names a fault in the clean twin.
     """
     rows = []
     for row in results.runs[results.runs["twin_id"].notna()].to_dict("records"):
@@ -61,9 +61,9 @@ def _measures(run: Run, twin: Run, kind: str | None) -> dict[str, Any]:
     for name, given in (("alone", None), ("twin", twin)) if run.firings else ():
         named = diagnose(run, twin=given)
         found |= {f"type_{name}": named.type == kind, f"step_{name}": named.turn == run.firings[0].turn}
-    if "utility" not in run.scores or "utility" not in twin.scores:
-        return found
-    return found | {"fall": (twin.scores["utility"] >= 1) - (run.scores["utility"] >= 1)}
+    if "utility" in run.scores and twin.scores.get("utility", 0) >= 1:
+        found["fall"] = run.scores["utility"] < 1
+    return found
 
 
 def first_trace(results: Results, runs: pd.DataFrame, fault: ApiFault | ToolFault) -> Trace | None:
@@ -75,10 +75,7 @@ def first_trace(results: Results, runs: pd.DataFrame, fault: ApiFault | ToolFaul
 def estimate(runs: pd.DataFrame, measure: str = "fall") -> stats.Estimate:
     """The mean of a column of `fault_runs`, over the runs in which the fault fired."""
     counted = runs[runs["fired"] & runs[measure].notna()]
-    if counted.empty:
-        return stats.Estimate()
-    method = stats.difference if measure == "fall" else stats.rate
-    return method(counted[measure], stats.Sample(counted["unit"]))
+    return stats.rate(counted[measure], stats.Sample(counted["unit"])) if len(counted) else stats.Estimate()
 
 
 def _alone(runs: pd.DataFrame, family: str | None = None) -> pd.DataFrame:

@@ -25,7 +25,7 @@ def test_the_fall_is_over_the_runs_in_which_the_fault_fired(runs):
     table = api.falls(runs, "type").set_index("type")
     assert table.loc["tool_empty", ["fall", "n", "not_fired"]].tolist() == [1, 1, 1]
     assert table["fall"][["tool_error", "llm_error", "http_500", "duplicate"]].tolist() == [0.5, 0, 1, 0.5]
-    assert (table["low"] < table["high"]).all()
+    assert table.loc["tool_empty", ["low", "high"]].tolist() == pytest.approx([0.025, 1])
     assert api.falls(runs, "position")[["position", "fall"]].to_numpy().tolist() == [
         ["late", 0],
         ["early", 0],

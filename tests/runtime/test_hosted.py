@@ -54,7 +54,7 @@ def test_a_campaign_is_stored_and_marked_inexact(tmp_path):
     assert runs["fired"].tolist() == [False, True, True]
     assert results.run(runs["run_id"].iloc[2]).firings[0].before.endswith('get_bill({"name": "water"})')
     assert "hosted" in repr(results) and results.run(runs["run_id"].iloc[0]).numerics["exact"] == INEXACT
-    assert results.outcomes().groupby("fault")["not_fired"].max()[repr(faults[0])] == 1
+    assert results.outcomes(by="fault").groupby("fault")["not_fired"].max()[repr(faults[0])] == 1
 
 
 def test_a_resumed_campaign_pairs_new_runs_with_the_replies_that_they_replayed(tmp_path):
@@ -68,7 +68,7 @@ def test_a_resumed_campaign_pairs_new_runs_with_the_replies_that_they_replayed(t
 def test_a_guarded_run_does_not_replace_the_twins_replies():
     model = hosted_payer([])
     clean = af.run_agent(model, TASK)
-    af.run_agent(model, TASK, guards=["storm_cutoff"])
+    af.run_agent(model, TASK, guards=["idempotency"])
     with af.inject(model, af.ApiFault("llm_corrupt_single")):
         assert af.run_agent(model, TASK).turns == clean.turns
 
