@@ -17,7 +17,10 @@ HELPERS = """() => {
     window.labelled = (start) => $(`[aria-label^="${start}"]`);
     window.named = (name) => [...document.querySelectorAll(".af .jupyter-button")].find((b) => b.textContent == name);
     window.drawn = () => Boolean($(".af-graph:not([hidden]) .hm image"));
-    window.until = async (holds) => { while (!holds()) await new Promise(requestAnimationFrame); };
+    window.until = async (holds) => {
+        for (const end = Date.now() + 300_000; !holds(); await new Promise(requestAnimationFrame))
+            if (Date.now() > end) throw new Error(`Never true: ${holds}`);
+    };
     window.timed = async (act, ...stages) => {
         const started = performance.now();
         act();

@@ -12,7 +12,7 @@ from tests.widgets.screenshots import fit
 
 NOTEBOOKS = Path(__file__).resolve().parents[2] / "notebooks"
 OVERFLOWING = """explorer =>
-    [...explorer.querySelectorAll(".jupyter-button, .widget-label, .af-scroll, .af-code, .af-map button")]
+    [...explorer.querySelectorAll(".jupyter-button, .widget-label, .af-scroll, .af-code, td > :not(.af-recorded)")]
     .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.textContent)"""
 
 pytestmark = pytest.mark.real
@@ -67,6 +67,8 @@ def test_a_preset_goes_live_and_is_run_stopped_and_run_again(lab):
     expect(verdict).to_contain_text(re.compile("recorded.*masked"))
     click(re.compile("^layer 14, shared_mlp.input_linear"))
     expect(page.locator(".af-code")).to_contain_text("layers.14.shared_mlp.input_linear")
+    page.locator(".af-word [aria-pressed=true]").click()
+    expect(verdict).to_contain_text("No fault is chosen")
     click(re.compile("^bit 14,"))
     expect(page.locator("[data-new]")).to_contain_text("e+")
     click("Go live")
@@ -86,9 +88,12 @@ def test_a_results_notebooks_controls_change_what_it_shows(lab):
     notebook = nbformat.read(NOTEBOOKS / "02-recovery.ipynb", as_version=4)
     lab.open(notebook)
     lab.command("notebook:run-all-cells")
-    picker = lab.page.locator(".jp-OutputArea-output", has=lab.page.get_by_label("run", exact=True)).first
-    expect(picker).to_contain_text("Trace of")
-    shown = picker.locator(".widget-html").last.inner_text()
-    picker.get_by_label("run", exact=True).select_option(index=1)
-    expect(picker.locator(".widget-html").last).not_to_have_text(shown, use_inner_text=True)
-    expect(picker).to_contain_text("Trace of")
+    controls = lab.page.locator(".jp-OutputArea-output", has=lab.page.get_by_label("bit", exact=True)).first
+    table, trace = controls.locator(".widget-html").first, controls.locator(".widget-html").last
+    expect(trace).to_contain_text("Trace of")
+    whole = table.inner_text()
+    controls.get_by_label("bit", exact=True).select_option(label="14")
+    expect(table).not_to_have_text(whole, use_inner_text=True)
+    outcomes = controls.get_by_label("outcome")
+    outcomes.select_option(label=outcomes.locator("option", has_text="storm").inner_text())
+    expect(trace).to_contain_text(re.compile(r"storm, harmful.*14 \(exponent\)"))

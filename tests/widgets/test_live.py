@@ -93,7 +93,7 @@ def test_a_choice_shows_its_value_and_heatmap_and_runs_only_on_run(explorer, mod
     names = {"af": af, "model": model, "task": TASK}
     exec(text(explorer, "code"), names)
     assert names["faulty"] == found.faulty
-    assert af.trace(names["clean"], names["faulty"], model=model).layers.equals(found.layers)
+    assert af.trace(found.clean, names["faulty"], model=model).layers.equals(found.layers)
 
 
 def test_stop_ends_the_streaming_reply_and_run_works_again(explorer, model):

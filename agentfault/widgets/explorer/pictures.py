@@ -44,10 +44,14 @@ class Picture:
         return self.clean.turns[self.number].top.get(place), self.top.get(place)
 
 
+def _token(text: str) -> str:
+    return code(text[:16].replace("\n", "↵"))
+
+
 def lists_html(piece: str, clean: Candidates | None, faulty: Candidates | None, missing: str) -> str:
     def spelt(top: Candidates | None) -> str:
-        return " · ".join(f"{code(repr(text[:16]))}&nbsp;{chance:.0%}" for text, chance in top) if top else missing
+        return " &nbsp;".join(f"{_token(text)}&nbsp;{chance:.0%}" for text, chance in top) if top else missing
 
     rows = (f'<b class="af-{side}">{side}</b> {spelt(top)}' for side, top in (("clean", clean), ("faulty", faulty)))
-    head = f'Likeliest after {code(repr(piece[:20]))} <span class="af-soft">(click another token)</span>'
+    head = f'Likeliest after {_token(piece)} <span class="af-soft">(click another token)</span>'
     return "<br>".join([head, *rows])

@@ -65,7 +65,7 @@ def verdict_html(live: bool, trace: Trace | None, otherwise: str) -> str:
 def reproduction(task: str, faults: Sequence[Fault], settings: Mapping[str, Any]) -> str:
     """`task` is an expression. The code needs `af`, and the `model` that the runs had."""
     stated = ("max_tokens", "max_turns", "temperature", "run_seed", "reply_prefix")
-    keywords = "".join(f", {name}={settings[name]!r}" for name in stated if settings.get(name))
-    run = f"af.run_agent(model, {task}{keywords})"
-    inject = ", ".join(["model", *(f"af.{fault!r}" for fault in faults)])
-    return f"clean = {run}\nwith af.inject({inject}):\n    faulty = {run}\naf.trace(clean, faulty)"
+    keywords = ", ".join(f"{name}={settings[name]!r}" for name in stated if settings.get(name))
+    inject, run = ", ".join(f"af.{fault!r}" for fault in faults), "af.run_agent(model, task, **settings)"
+    lines = [f"task, settings = {task}, dict({keywords})", f"with af.inject(model, {inject}):", f"    faulty = {run}"]
+    return "\n".join([*lines, f"af.trace({run}, faulty)"])
