@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, groupby, islice
+from itertools import chain, count, groupby, islice
 from threading import Event
 from typing import TYPE_CHECKING
 
@@ -70,8 +70,8 @@ def run_jobs(
             from agentfault.agents.guards import check_guards
 
             check_guards(guards, module)
-        for resolved in faults if not isinstance(model, HostedModel) else ():
-            model.engine.check(resolved)
+        if not isinstance(model, HostedModel):
+            model.engine.check(chain.from_iterable(faults))
         changes = [describe(module, resolved) if module else () for resolved in faults]
 
         async def work(post: host.Post) -> None:

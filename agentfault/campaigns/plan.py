@@ -171,7 +171,7 @@ class Plan:
 
         self._shapes: dict[str, Sequence[int]] = {}
         for sweep in designs.sweeps:
-            pool = Pool(module, n_bits=1, **sweep.filters)
+            pool = Pool(module, n_bits=1, scale=False, **sweep.filters)
             self._shapes |= pool.shapes
             for cell in ((parameter, bit) for parameter in pool.shapes for bit in pool.bits):
                 self._cells[cell] = max(sweep.n, self._cells.get(cell, 0))

@@ -26,7 +26,8 @@ def written_faults(text: str) -> list[tuple[Fault, ...]]:
     if not hasattr(kind, "catalogue"):
         raise ValueError(f"{found[1]} has no catalogue. ApiFault, ToolFault and TeamFault have one.")
     listed = kind.catalogue(wire=True) if found[1] == "ApiFault" and found[3] else kind.catalogue()
-    if not (chosen := [(fault,) for fault in listed if fnmatchcase(fault.name, found[3] or "*")]):
+    chosen: list[tuple[Fault, ...]] = [(fault,) for fault in listed if fnmatchcase(fault.name, found[3] or "*")]
+    if not chosen:
         raise ValueError(f"No {found[1]} is named like {found[3]!r}. {nearest(found[3], (f.name for f in listed))}")
     return chosen
 

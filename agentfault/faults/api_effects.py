@@ -119,7 +119,8 @@ def _outdated(value: str | float) -> str | float:
 
 def _wrong_entity(arguments: dict[str, Any], _: Random) -> dict[str, Any]:
     """The first argument that is text names someone else. Without text, the first whole number is one higher."""
-    for kind, other in ((str, other_name), (int, lambda number: number + 1)):
+    others: dict[type, Callable[[Any], Any]] = {str: other_name, int: lambda number: number + 1}
+    for kind, other in others.items():
         for key, value in arguments.items():
             if type(value) is kind:
                 return arguments | {key: other(value)}

@@ -52,7 +52,8 @@ class Codes:
         groups: dict[Index, list[WeightFault]] = {}
         for fault in faults:
             groups.setdefault(self._scale_of(fault.index), []).append(fault)
-        old, new = (as_integers(self._values(each, dtype)) for each in ({at: [] for at in groups}, groups))
+        old = as_integers(self._values({at: [] for at in groups}, dtype))
+        new = as_integers(self._values(groups, dtype))
         firsts, differs = [self.first_weight(at) for at in groups], old != new
         return {
             self._along(firsts[row], firsts[row][self.axis] + offset): value

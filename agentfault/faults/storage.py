@@ -19,7 +19,8 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Storage(Protocol):
     """`clean` has the bits that the parameter holds without faults, at least at the index of each fault."""
 
-    form: Format
+    @property
+    def form(self) -> Format: ...
 
     def site(self, fault: WeightFault) -> object:
         """Equal for faults that hit the same stored number."""

@@ -60,7 +60,7 @@ class Block:
     def conversation(self, request: Incoming) -> Conversation:
         """Past `MAX_CONVERSATIONS`, the one that was idle longest is forgotten."""
         name, known = request.conversation, self._conversations
-        known[name] = known.pop(name, None) or Conversation(self._faults, name)
+        known[name] = known.pop(name) if name in known else Conversation(self._faults, name)
         if len(known) > MAX_CONVERSATIONS:
             known.popitem(last=False)
         if self._unmet is None:

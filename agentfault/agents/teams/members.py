@@ -85,7 +85,7 @@ class Desk:
         self._tools = [offered[name] for name in wanted]
         system = "\n".join(filter(None, [*(m.text.strip() for m in job.messages if m.role == "system"), member.role]))
         earlier = [m for m in (job.messages[:-1] if job.request else job.messages) if m.role != "system"]
-        self._messages = [ChatMessageSystem(content=system), *earlier] if system else earlier
+        self._messages: list[ChatMessage] = [ChatMessageSystem(content=system), *earlier] if system else [*earlier]
         listed = f"\n\nTools: {', '.join(offered)}" if member.lists_tools else ""
         heading = "Request: " if member.cue and job.request else ""
         self.inbox = [(heading + job.request + listed).strip()]
