@@ -60,7 +60,7 @@ class Heatmap:
             label |= {"yshift": 0, "xanchor": side}
         spec["data"][1]["colorbar"] |= {"ypad": 0, "xpad": 4}
         for trace in spec["data"][:2]:
-            trace["z"] = np.where(np.isnan(trace["z"]), None, trace["z"]).tolist()
+            trace["z"] = np.where(np.isnan(trace["z"]), np.array(None), trace["z"]).tolist()
         return spec
 
     def _spec(self, *, single: int, pooled: int, letters: int, rows: int) -> dict[str, Any]:

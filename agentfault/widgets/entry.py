@@ -54,7 +54,7 @@ def explore(
     else:
         from agentfault.widgets.explorer.campaign import Campaign
 
-        explorer = Campaign(subject, blocking)  # type: ignore[arg-type]
+        explorer = Campaign(subject, blocking)
     _close_earlier(explorer)
     return explorer
 

@@ -24,6 +24,8 @@ _FILTERS = ("outcome", "bits", "layer", "module", "task")
 class Campaign(TracePicker):
     """What `explore(results)` returns. It only reads the campaign's folder, and opens it again when that has grown."""
 
+    children: Any
+
     def __init__(self, results: Results, blocking: bool) -> None:
         self._closed, self._folder = threading.Event(), results.folder
         self._size = self._stored_bytes()
@@ -64,8 +66,12 @@ class Campaign(TracePicker):
         pause = POLL
         while not self._closed.wait(pause):
             started = time.monotonic()
-            self._attempt(lambda: self._stored_bytes() == self._size or self.refresh())
+            self._attempt(self._refresh_if_grown)
             pause = max(POLL, 10 * (time.monotonic() - started))  # A large study must leave time for its campaign.
+
+    def _refresh_if_grown(self) -> None:
+        if self._stored_bytes() != self._size:
+            self.refresh()
 
     def _attempt(self, action: Any) -> None:
         try:

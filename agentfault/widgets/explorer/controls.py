@@ -40,7 +40,7 @@ class Controls:
     """`buttons` are named by their actions, and `fields` by the fields of a `Choice`."""
 
     def __init__(self, act: Act) -> None:
-        self._following = False
+        self._following, self._axes = False, 2
         self.buttons = {
             name: widgets.Button(description=label, tooltip=tip, layout={"width": "auto", "flex": "none"})
             for name, (label, tip) in _BUTTONS.items()
@@ -72,7 +72,6 @@ class Controls:
             watch(box, lambda _: act("change", index=tuple(box.value for box in self.index[-self._axes :])))
         for name, control in self.fields.items():
             watch(control, lambda value, name=name: act("change", **{name: value}))
-        self._axes = 2
 
     def follow(self, session: Session) -> None:
         """Show the session's choice, without that counting as a new one."""

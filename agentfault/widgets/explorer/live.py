@@ -126,7 +126,7 @@ class Live:
 
     def likeliest(self, prompt: Sequence[int], faults: Faults, steps: int = 1) -> list[Candidates]:
         """The five likeliest tokens at each step of a greedy reply. The faults must be lasting ones."""
-        reply = self.model.engine.submit(Request(tuple(prompt), faults, max_tokens=steps)).result()  # type: ignore[arg-type]
+        reply = self.model.engine.submit(Request(tuple(prompt), faults, max_tokens=steps)).result()
         return [tuple((self.model.chat.piece(token), chance) for token, chance in top) for top in reply.top]
 
 

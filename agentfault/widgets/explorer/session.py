@@ -82,7 +82,7 @@ class Session:
                 self.attempt.picture = self.attempt.picture or source.picture(self.attempt.trace)
         if self.attempt and self.attempt.picture:
             self._show(self.attempt.picture)
-        elif self.faults and source.live:
+        elif self.faults and not isinstance(source, Examples):
             self.busy = "Measuring the layers…"
             self.worker.submit(partial(self._measure, source, choice.task, self.faults, self.attempt), pause=PAUSE)
 
@@ -138,6 +138,8 @@ class Session:
             self.worker.submit(compute)
 
     def run(self) -> None:
+        if isinstance(self.source, Examples):
+            raise ValueError("A run needs the model. Press Go live first.")
         choice, faults = self.choice, self.source.resolve(self.choice.faults())
         if not faults:
             raise ValueError("No bit is chosen. Click one, and then run.")
