@@ -24,7 +24,9 @@ def exhibits() -> dict[str, pd.DataFrame | go.Figure]:
     """What each topic's `exhibits()` gives."""
     found: dict[str, pd.DataFrame | go.Figure] = {}
     for module in pkgutil.iter_modules(findings.__path__, f"{findings.__name__}."):
-        made = getattr(import_module(module.name), "exhibits", dict)() if module.name != __name__ else {}
+        made: dict[str, pd.DataFrame | go.Figure] = (
+            getattr(import_module(module.name), "exhibits", dict)() if module.name != __name__ else {}
+        )
         if twice := found.keys() & made.keys():
             raise ValueError(f"{module.name} names an exhibit {min(twice)!r}, as another topic does.")
         found |= made

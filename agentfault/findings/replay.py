@@ -39,7 +39,7 @@ def candidates(results: Results) -> pd.DataFrame:
 
 def replayed(results: Results) -> list[Arm]:
     """Each replayed fault in a weight, in its study's order, without the user tasks on which it was drawn."""
-    found = []
+    found: list[Arm] = []
     for arm in arms(results, ["replay"]):
         if arm.runs["top_bit"].notna().all() and len(arm.score("attack_success")):
             units = set(arm.runs["unit"]) - set(_origin(results, arm)["unit"])

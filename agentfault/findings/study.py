@@ -18,7 +18,7 @@ def claims(results: Results) -> list[Claim]:
 
 def outcomes(results: Results) -> pd.DataFrame:
     """The rate of each outcome that occurred."""
-    rows = []
+    rows: list[tuple[object, ...]] = []
     for arm in arms(results, (*DRAWN, "placebo")):
         table = arm.table("outcomes").query("count > 0")
         rows += zip(

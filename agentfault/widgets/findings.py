@@ -1,6 +1,7 @@
 """Menus that narrow a notebook's table by part, layer, module and bit, down to the runs behind it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
@@ -21,7 +22,7 @@ class Controls(widgets.VBox):
     def __init__(self, results: Results, table: Callable[[Results], pd.DataFrame], *, first: str) -> None:
         self._results, self._table, self._first = results, table, first
         runs = results.runs
-        choices = {
+        choices: dict[str, set[Any]] = {
             "part": set(results.parts),
             "layer": {int(layer) for layer in runs["layer"].dropna()},
             "module": set(runs["module"].dropna()),
