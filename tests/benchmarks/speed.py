@@ -26,6 +26,7 @@ def empty_caches(model):
     prefixes = runner.prefixes
     prefixes.clean, prefixes.faulted = PrefixCache(prefixes.clean.budget), PrefixCache(prefixes.faulted.budget)
     runner._clean_replies = CleanReplies()
+    model.engine._memo = type(model.engine._memo)()
     runner.work.clear()
     gc.collect()
 

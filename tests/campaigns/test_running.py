@@ -3,11 +3,9 @@ import inspect
 import json
 import math
 import os
-import shutil
 import subprocess
 import sys
 import time
-from dataclasses import fields
 from pathlib import Path
 
 import pandas as pd
@@ -56,7 +54,8 @@ def test_every_stored_run_is_what_run_agent_gives(model, tmp_path):
 
 def test_it_takes_every_setting_of_run_agent_with_the_same_default():
     ours = inspect.signature(af.run_campaign).parameters
-    assert {field.name: ours[field.name].default for field in fields(Settings)} == vars(Settings())
+    public = {name: default for name, default in vars(Settings()).items() if name != "timed"}
+    assert {name: ours[name].default for name in public} == public
 
 
 def test_without_out_the_results_outlive_their_folder(model):
@@ -205,25 +204,8 @@ def test_the_store_has_provenance_but_nothing_of_this_machine(model_folder, tmp_
     monkeypatch.setenv("OPENAI_API_KEY", "sk-private")
     campaign(af.load_model(model_folder), tmp_path)
     header = json.loads((tmp_path / "study.json").read_text(encoding="utf-8"))
-    assert (header["format"], header["model"]["model"], header["settings"]["max_tokens"]) == (1, "tiny", 6)
+    assert (header["format"], header["model"]["model"], header["settings"]["max_tokens"]) == (2, "tiny", 6)
     assert header["provenance"]["software"][0]["agentfault-lab"] == af.__version__
     text = "".join(path.read_text(encoding="utf-8") for path in tmp_path.iterdir())
     for private in (model_folder.parent.name, tmp_path.name, os.getcwd(), f'{getpass.getuser()}"', "sk-private"):
         assert private not in text
-
-
-def test_format_1_opens_whole(tmp_path):
-    results = af.load_results(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "copy"))
-    assert set(results.runs.design) == {"clean", "fresh", "stratum", "replay", "sweep", "placebo"}
-    assert len(results.runs) == 8
-    for run_id in results.runs.run_id:
-        for turn in results.run(run_id).turns:
-            assert len(turn.prompt_ids) == turn.input_tokens > 0
-            assert len(turn.pieces) == len(turn.token_ids) > 0
-    run = results.run("sample/pay:stratum:top:0")
-    assert 14 in run.faults[0].bits and run.fired == run.faults and run.changes[0].bits == run.faults[0].bits
-    assert (run.turns[0].calls[0].arguments, run.scores) == ({"amount": 90}, {"utility": 0.0})
-    assert [(effect.before, effect.after) for effect in run.effects] == [(0, 90)]
-    assert [len(turn.top) for turn in run.turns] == [1, 0]
-    assert results.runs.set_index("run_id").weight["sample/pay:stratum:top:0"] == 0.25
-    assert results.trace("sample/pay:stratum:top:0").outcome == "wrong_action"

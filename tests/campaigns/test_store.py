@@ -186,10 +186,10 @@ def test_reading_writes_nothing(tmp_path):
 
 
 def test_a_newer_format_is_refused(folder):
-    (folder / "study.json").write_text('{"format": 2}')
-    with pytest.raises(ValueError, match=r"format 2.*up to 1"):
+    (folder / "study.json").write_text('{"format": 3}')
+    with pytest.raises(ValueError, match=r"format 3.*up to 2"):
         read_store(folder)
-    with pytest.raises(ValueError, match="format 2"), StoreWriter(folder):
+    with pytest.raises(ValueError, match="format 3"), StoreWriter(folder):
         pass
 
 

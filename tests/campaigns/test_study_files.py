@@ -43,6 +43,29 @@ def no_weights(monkeypatch):
     monkeypatch.setattr(studies, "load_model", lambda **_: pytest.fail("The model was loaded."))
 
 
+@pytest.mark.filterwarnings("ignore:The clean run")
+def test_a_limit_runs_whole_tasks_and_a_higher_one_keeps_them(run, tmp_path):
+    study = """faults = 1
+        tasks = [{ name = "classroom", n = 4, reply_prefix = "{" }]
+        settings = { max_tokens = 2 }"""
+    seen = []
+    for limit in (1, 3):
+        assert run(study, "--limit", str(limit))[0] == 0
+        runs = af.load_results(tmp_path / "runs/study").runs
+        assert list(runs.task.value_counts()) == [2] * limit and set(runs.reply_prefix) == {"{"}
+        seen.append(set(runs.run_id))
+    assert seen[0] < seen[1]
+    assert run(study, "--limit", "0") == (1, "agentfault: error: --limit is 0, and the lowest valid value is 1.\n")
+
+
+def test_a_limit_is_a_random_sample_and_a_prefix_holds_for_its_own_table():
+    tables = [TaskTable(name="classroom/pay-bill", reply_prefix="{"), TaskTable(name="classroom")]
+    cases = study_cases(tables)
+    assert [case.reply_prefix for case in cases] == ["{"] + [None] * 31
+    names, some = [case.name for case in cases], [case.name for case in study_cases(tables, 8)]
+    assert some != names[:8] and some == [name for name in names if name in some]
+
+
 @pytest.mark.filterwarnings("always:The clean run")
 def test_a_study_file_gives_the_runs_of_the_same_call(run, tmp_path, model_folder):
     fault = af.BitFlip("model.norm.weight", 3, bits=14)
