@@ -42,7 +42,7 @@ def build(lab: Lab, notebook: nbformat.NotebookNode) -> None:
             if WIDGET in output.get("data", {}):
                 output.data = png(widget_picture(lab, number)) | {"text/plain": "A picture of controls. Run the cell."}
             elif figure := output.get("data", {}).get(FIGURE):
-                image = png(kaleido.calc_fig_sync(figure, {"format": "png", "width": 840}, kopts={"mathjax": False}))
+                image = png(kaleido.calc_fig_sync(figure, {"format": "png", "width": 840}))
                 output.data = {FIGURE: figure, **image}
                 if "cover" in cell.metadata.get("tags", ()):
                     notebook.cells[0].attachments = {"cover.png": image}
@@ -68,6 +68,7 @@ def png(image: bytes) -> dict[str, str]:
 
 
 def main(paths: list[str]) -> None:
+    kaleido.start_sync_server(mathjax=False)  # One browser for all figures. It stops as Python exits.
     with jupyterlab(WIDTH, TALLEST + 200) as lab:
         for path in paths or sorted((ROOT / "notebooks").glob("*.ipynb")):
             notebook = nbformat.read(path, as_version=4)

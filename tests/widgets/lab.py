@@ -64,7 +64,7 @@ class Lab:
         return self.page.locator(".jp-Notebook .jp-Cell").nth(cell).locator(".jp-OutputArea-output").last
 
     def notebook(self):
-        return nbformat.reads(json.dumps(self.page.evaluate(f"{NOTEBOOK}.content.model.toJSON()")), as_version=4)
+        return nbformat.reads(self.page.evaluate(f"JSON.stringify({NOTEBOOK}.content.model.toJSON())"), as_version=4)
 
     def set_theme(self, theme):
         """ "Light" or "Dark"."""

@@ -46,8 +46,10 @@ def test_the_recordings_show_what_the_text_says():
         assert not found.layers[:14].to_numpy().any() and found.layers[14:].to_numpy().any(axis=1).all()
     assert small.layers.to_numpy().max() < 0.1
     assert lesson.flip(27, "q_proj", 14).outcome == "masked"
-    recovered = lesson.example("recovered").faulty
-    assert any(result.failure for turn in recovered.turns for result in turn.results)
+    assert any(result.failure for turn in lesson.example("malformed").faulty.turns for result in turn.results)
+    repaired = lesson.repair()
+    (firing,) = repaired.faulty.firings
+    assert firing.after.endswith("({})") and len(repaired.faulty.turns) == len(repaired.clean.turns) + 1
     assert lesson.example("wrong_action").environment
     with pytest.raises(ValueError, match="The choices are 0, 14, 27"):
         lesson.flip(3, "q_proj", 14)

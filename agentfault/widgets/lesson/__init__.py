@@ -2,6 +2,6 @@
 
 from agentfault.widgets.lesson.exercises import check
 from agentfault.widgets.lesson.numbers import bits, formats
-from agentfault.widgets.lesson.recordings import example, flip, grid, harm_by_bit, source
+from agentfault.widgets.lesson.recordings import example, flip, grid, harm_by_bit, repair, source
 
-__all__ = ["bits", "check", "example", "flip", "formats", "grid", "harm_by_bit", "source"]
+__all__ = ["bits", "check", "example", "flip", "formats", "grid", "harm_by_bit", "repair", "source"]

@@ -56,6 +56,12 @@ def example(outcome: str) -> Trace:
     return presets[outcome]
 
 
+def repair() -> Trace:
+    """The first run of the recorded API study in which the model repaired a call that was broken on purpose."""
+    results = load_results(recorded="api")
+    return results.trace(results.runs.query("outcome == 'recovered' and success")["run_id"].iloc[0])
+
+
 def grid() -> go.Figure:
     """The outcome of each bit of each of the grid's weights."""
     runs, figure = grid_runs(), go.Figure()
