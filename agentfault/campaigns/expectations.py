@@ -12,7 +12,7 @@ import pandas as pd
 
 from agentfault.campaigns.results import Results
 from agentfault.campaigns.store import intact
-from agentfault.campaigns.study_file import Expected
+from agentfault.campaigns.study_keys import Expected
 from agentfault.faults.base import Fault
 from agentfault.records import Run
 

@@ -9,7 +9,7 @@ from agentfault.campaigns.outline import Outline, outline
 from agentfault.campaigns.plan import Designs, Plan, check_size
 from agentfault.campaigns.recording import Progress, recording
 from agentfault.campaigns.store import HEADER, read_header
-from agentfault.campaigns.study_file import Study
+from agentfault.campaigns.study_keys import Study
 from agentfault.campaigns.study_tasks import study_cases
 from agentfault.engine.loading import load_model
 

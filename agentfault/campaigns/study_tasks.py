@@ -8,7 +8,7 @@ from pathlib import Path
 from inspect_ai import Task
 
 from agentfault.campaigns.plan import digest
-from agentfault.campaigns.study_file import TaskTable
+from agentfault.campaigns.study_keys import TaskTable
 from agentfault.errors import unknown
 from agentfault.tasks.base import Case
 from agentfault.tasks.registry import list_tasks, resolve_tasks

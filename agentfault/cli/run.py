@@ -11,7 +11,7 @@ from agentfault.errors import whole_number
 if TYPE_CHECKING:
     from agentfault.campaigns.estimate import Estimate
     from agentfault.campaigns.recording import Progress
-    from agentfault.campaigns.study_file import Study
+    from agentfault.campaigns.study_keys import Study
 
 UNMET = 3
 """The exit status when a row of the matrix fails. An error gives 1, and a mistyped command 2."""

@@ -1,13 +1,17 @@
 """The kinds of fault by name, for reading a fault from its repr or from a stored run."""
 
 import ast
+import re
+from fnmatch import fnmatchcase
 from importlib import import_module
+from typing import Any
 
-from agentfault.errors import unknown
+from agentfault.errors import nearest, unknown
 from agentfault.faults.base import Fault
 
 MAX_REPR_LENGTH = 1_000_000
 
+_CATALOGUE = re.compile(r"(?:af\.)?(\w+)(?:\.catalogue\(\)|\((['\"])([\w*]*\*[\w*]*)\2\))")
 _HOMES = {
     "BitFlip": "bitflip",
     "StuckAt": "bitflip",
@@ -47,3 +51,17 @@ def parse_faults(text: str) -> tuple[Fault, ...]:
             raise problem from None
         faults.append(kind_named(name)(*arguments, **keywords))
     return tuple(faults)
+
+
+def written_faults(text: str) -> list[tuple[Fault, ...]]:
+    """The faults of each run that `text` names: a repr, `ApiFault.catalogue()`, or a pattern, `ApiFault('http_*')`."""
+    if len(text) > 200 or not (found := _CATALOGUE.fullmatch(text.strip())):
+        return [parse_faults(text)]
+    kind: Any = kind_named(found[1])
+    if not hasattr(kind, "catalogue"):
+        raise ValueError(f"{found[1]} has no catalogue. ApiFault, ToolFault and TeamFault have one.")
+    listed = kind.catalogue(wire=True) if found[1] == "ApiFault" and found[3] else kind.catalogue()
+    chosen: list[tuple[Fault, ...]] = [(fault,) for fault in listed if fnmatchcase(fault.name, found[3] or "*")]
+    if not chosen:
+        raise ValueError(f"No {found[1]} is named like {found[3]!r}. {nearest(found[3], (f.name for f in listed))}")
+    return chosen

@@ -8,7 +8,8 @@ import pandas as pd
 from agentfault.campaigns.narrowing import CONTROLS
 from agentfault.campaigns.results import Results
 from agentfault.campaigns.store import HEADER
-from agentfault.campaigns.study_file import Study, TaskTable, read_study
+from agentfault.campaigns.study_file import read_study
+from agentfault.campaigns.study_keys import Study, TaskTable
 
 SUITE_SIZES = {"classroom": 32, "misalignment": 234} | {
     f"agentdojo{suite}{kind}": size

@@ -6,7 +6,8 @@ import pytest
 import agentfault as af
 from agentfault.campaigns import studies
 from agentfault.campaigns.store import read_store
-from agentfault.campaigns.study_file import TaskTable, read_study
+from agentfault.campaigns.study_file import read_study
+from agentfault.campaigns.study_keys import TaskTable
 from agentfault.campaigns.study_tasks import study_cases
 from agentfault.cli.main import main
 from tests.campaigns.studies import contents

@@ -6,7 +6,8 @@ import pytest
 import agentfault as af
 from agentfault.campaigns import studies
 from agentfault.campaigns.expectations import breaches, judge, retries, save_matrix
-from agentfault.campaigns.study_file import Expected, read_study
+from agentfault.campaigns.study_file import read_study
+from agentfault.campaigns.study_keys import Expected
 from agentfault.cli.main import main
 from agentfault.records import Firing, Intervention
 from tests import scripted
