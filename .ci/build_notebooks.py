@@ -7,10 +7,12 @@ It needs the `dev` extra, and Chrome or Chromium.
 
 import sys
 from base64 import b64encode
+from io import BytesIO
 from pathlib import Path
 
 import kaleido
 import nbformat
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
@@ -64,7 +66,10 @@ def widget_picture(lab: Lab, cell: int) -> bytes:
 
 
 def png(image: bytes) -> dict[str, str]:
-    return {"image/png": b64encode(image).decode()}
+    """With 256 colours, which keeps a notebook small enough for GitHub to show."""
+    small = BytesIO()
+    Image.open(BytesIO(image)).convert("RGB").quantize(dither=Image.Dither.NONE).save(small, "png")
+    return {"image/png": b64encode(small.getvalue()).decode()}
 
 
 def main(paths: list[str]) -> None:

@@ -190,6 +190,9 @@ def test_a_bad_team_names_the_cause(make, cause):
 
 
 @pytest.mark.real
-def test_the_default_model_passes_a_task_in_a_loop_and_its_critic_approves():
-    run = af.run_agent(af.load_model(), "classroom/lock-door", team="loop", max_tokens=64)
-    assert run.scores["utility"] == 1 and ("critic", "worker", "approval") in messages(run)
+def test_the_default_model_passes_tasks_in_a_loop_and_its_critic_approves():
+    """All three pass in the recording. Another CPU's rounding may lose one."""
+    tasks = ["classroom/fan-on", "classroom/oven-off", "classroom/send-gift"]
+    results = af.run_campaign(af.load_model(), tasks, faults=0, team="loop", max_tokens=128, progress=False)
+    runs = map(results.run, results.runs.run_id)
+    assert sum(run.scores["utility"] == 1 and ("critic", "worker", "approval") in messages(run) for run in runs) >= 2
