@@ -45,6 +45,7 @@ def test_the_set_up_cell_installs_the_wheel_beside_an_older_torch_with_no_checko
     assert (work / SOURCE).is_file(), f"SOURCE must name the wheel of version {version('agentfault-lab')}."
 
     offline = os.environ | {"PIP_NO_INDEX": "1", "PYTHONPATH": "", "IPYTHONDIR": str(tmp_path / "ipython")}
+    offline.pop("VIRTUAL_ENV", None)  # IPython would put that environment's packages first.
     command = [tmp_path / "env" / "bin" / "python", "-B", "-c", COLAB, SETUP_CELL]
     done = subprocess.run(command, cwd=work, env=offline, capture_output=True, text=True, check=False)
     assert "kept torch 2.12.0" in done.stdout, done.stdout + done.stderr
