@@ -1,7 +1,7 @@
 """What a run leaves behind, as plain data."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -26,6 +26,11 @@ Candidates = tuple[tuple[str, float], ...]
 
 GUESS = 0.02
 """A model that gives no token this probability is guessing."""
+
+
+def common_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 def hash_tokens(token_ids: Iterable[int]) -> str:

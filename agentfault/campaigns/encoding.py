@@ -22,6 +22,7 @@ from agentfault.records import (
     TaskInfo,
     ToolResult,
     Turn,
+    common_length,
 )
 
 Record = dict[str, Any]
@@ -101,16 +102,12 @@ def _same(a: Turn, b: Turn) -> bool:
     return (a.token_ids, a.pieces) == (b.token_ids, b.pieces) and dumps(_turn_fields(a)) == dumps(_turn_fields(b))
 
 
-def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
 def _prompt_delta(turns: Sequence[Turn], theirs: Sequence[Turn], i: int) -> list[Any] | None:
     """None for the prompt of the twin's turn. Otherwise how much of the previous prompt is kept, and what follows."""
     prompt = turns[i].prompt_ids
     if i < len(theirs) and prompt == theirs[i].prompt_ids:
         return None
-    kept = _shared_length(prompt, turns[i - 1].prompt_ids) if i else 0
+    kept = common_length(prompt, turns[i - 1].prompt_ids) if i else 0
     return [kept, list(prompt[kept:])]
 
 
@@ -119,7 +116,7 @@ def _kept_top(run: Run, twin: Run | None) -> Record:
     tops = {i: turn.top for i, turn in enumerate(run.turns)} if twin is None else {}
     for i, (ours, theirs) in enumerate(zip(run.turns, twin.turns if twin else (), strict=False)):
         if ours.token_ids != theirs.token_ids:
-            at = _shared_length(ours.token_ids, theirs.token_ids)
+            at = common_length(ours.token_ids, theirs.token_ids)
             tops = {i: {at: ours.top[at]}} if at in ours.top else {}
             break
     return {

@@ -9,9 +9,8 @@ from agentfault.agents.hosted import HostedModel
 from agentfault.agents.runner import CHUNK, Job, run_jobs
 from agentfault.agents.settings import Settings
 from agentfault.campaigns.plan import Draw
-from agentfault.engine.history import common_length
 from agentfault.engine.model import Model
-from agentfault.records import Run
+from agentfault.records import Run, common_length
 from agentfault.tasks.base import Case
 
 MAX_GROUP_RUNS = CHUNK // 4

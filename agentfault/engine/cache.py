@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from agentfault.engine.history import common_length
+from agentfault.records import common_length
 
 Slot = tuple[str, int]
 """What is kept ("keys", "values", "inputs" or "peaks"), and of which layer. Its tensor has positions on axis 1."""

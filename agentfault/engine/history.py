@@ -12,14 +12,10 @@ from typing import TYPE_CHECKING
 from agentfault.faults.base import Fault, Moment
 from agentfault.faults.bitflip import Timed
 from agentfault.faults.transient import CacheFlip, Transient
+from agentfault.records import common_length
 
 if TYPE_CHECKING:
     from agentfault.engine.requests import Request
-
-
-def common_length(first: Sequence[Hashable], second: Sequence[Hashable]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 @dataclass(frozen=True)

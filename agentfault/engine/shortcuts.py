@@ -20,7 +20,7 @@ from agentfault.engine.architectures import decoder_blocks, watched
 from agentfault.engine.attention import BLOCK
 from agentfault.engine.batch import Batch, Span
 from agentfault.engine.drafts import CleanReplies, Drafter
-from agentfault.engine.history import Timeline, common_length
+from agentfault.engine.history import Timeline
 from agentfault.engine.patches import Patcher, Split
 from agentfault.engine.prefixes import Prefixes
 from agentfault.engine.taps import Places, Tap
@@ -30,6 +30,7 @@ from agentfault.engine.writing import Writing
 from agentfault.faults.bitflip import WeightFault
 from agentfault.faults.injection import steady_weights
 from agentfault.faults.shapes import attention_shape
+from agentfault.records import common_length
 
 SHORTCUTS = ("drafts", "start at the faulted layer", "shared prefixes", "mixed batches")
 PASS_TOKENS = 512
