@@ -4,6 +4,7 @@ import difflib
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import wraps
 from numbers import Integral, Real
 from typing import Any, ParamSpec, SupportsInt, TypeVar, cast
@@ -36,13 +37,15 @@ def whole_number(name: str, value: object, low: int = 0, high: int | None = None
     return number
 
 
-def finite_number(name: str, value: object, low: float = 0) -> float:
-    """`value` as a float, if it is a finite number from `low` up."""
+def finite_number(name: str, value: object, low: float = 0, high: float = math.inf) -> float:
+    """`value` as a float, if it is a finite number from `low` up to `high`."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r:.200}.")
-    if not low <= float(value) < math.inf:
-        raise ValueError(f"{name} is {value}, and must be a finite number from {low} up.")
-    return float(value)
+    with suppress(OverflowError):  # An integer beyond the range of floats.
+        if math.isfinite(number := float(value)) and low <= number <= high:
+            return number
+    span = f"from {low:g} up" if high == math.inf else f"from {low:g} to {high:g}"
+    raise ValueError(f"{name} is {value!s:.60}, and must be a finite number {span}.")
 
 
 def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:

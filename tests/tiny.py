@@ -66,3 +66,9 @@ def tiny_module(family="granite", dtype="bfloat16", seed=0, **config):
 
 def tiny_model(family="granite", dtype="bfloat16", seed=0, **keywords):
     return af.load_model(tiny_module(family, dtype, seed), tokenizer=tiny_tokenizer(), **keywords)
+
+
+def save_tiny(folder, family="granite"):
+    tiny_module(family).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder

@@ -1,11 +1,10 @@
 """What API and tool faults share: how often they fire, and their randomness."""
 
 from dataclasses import dataclass
-from numbers import Real
 from random import Random
 from typing import Any
 
-from agentfault.errors import whole_number
+from agentfault.errors import finite_number, whole_number
 from agentfault.faults.base import Fault, agent_name
 
 MAX_DELAY = 3600.0
@@ -27,9 +26,9 @@ class RuntimeFault(Fault):
     def _fill(self, probability: object, count: object, delay: object, seed: object, agent: object, **own: Any) -> None:
         vars(self).update(
             own,
-            probability=_number("probability", probability, 1.0),
+            probability=None if probability is None else finite_number("probability", probability, high=1),
             count=None if count is None else whole_number("count", count),
-            delay=_number("delay, in seconds,", delay, MAX_DELAY),
+            delay=None if delay is None else finite_number("delay, in seconds,", delay, high=MAX_DELAY),
             seed=whole_number("seed", seed),
             agent=agent_name(agent),
         )
@@ -37,13 +36,3 @@ class RuntimeFault(Fault):
     def random(self, key: tuple[Any, ...]) -> Random:
         """The fault's own randomness at the place that `key` names. It is the same in every process."""
         return Random(ascii((self.seed, self.name, *key)))
-
-
-def _number(name: str, value: object, high: float) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r:.200}.")
-    if value < 0 or not value <= high:
-        raise ValueError(f"{name} is {value!r:.60}, and must be from 0 to {high:g}.")
-    return float(value)

@@ -277,6 +277,7 @@ def test_progress_is_quiet_off_a_terminal(progress, shown, capfd):
         (bank(), {"max_tokens": 0}, ValueError, "lowest valid value is 1"),
         (bank(), {"max_turns": 2.5}, TypeError, "whole number"),
         (bank(), {"temperature": float("nan")}, ValueError, "finite number from 0 up"),
+        (bank(), {"temperature": 10**400}, ValueError, "finite number from 0 up"),
         (bank(), {"temperature": "hot"}, TypeError, "a number"),
         (bank(), {"engine": "fats"}, ValueError, "Did you mean 'fast'"),
         (bank(), {"reply_prefix": True}, TypeError, "must be text"),

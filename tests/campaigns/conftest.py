@@ -1,12 +1,9 @@
 import pytest
 
-from tests.tiny import tiny_module, tiny_tokenizer
+from tests.tiny import save_tiny
 
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """A tiny model that loads by name."""
-    folder = tmp_path_factory.mktemp("models") / "tiny"
-    tiny_module().save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+    return save_tiny(tmp_path_factory.mktemp("models") / "tiny")

@@ -9,15 +9,12 @@ from transformers import AutoModelForCausalLM
 import agentfault as af
 from agentfault.engine.weights import checksum
 from tests.engine.support import prompt_of, write
-from tests.tiny import tiny_module, tiny_tokenizer
+from tests.tiny import save_tiny, tiny_module, tiny_tokenizer
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models") / "tiny"
-    tiny_module("llama").save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+    return save_tiny(tmp_path_factory.mktemp("models") / "tiny", "llama")
 
 
 @pytest.mark.parametrize(

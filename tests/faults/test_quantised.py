@@ -16,7 +16,7 @@ from agentfault.faults import quantised
 from agentfault.faults.injection import values_under
 from agentfault.faults.quantised import codes_of, quantise
 from tests.faults.support import bits_of, changed
-from tests.tiny import tiny_module, tiny_tokenizer
+from tests.tiny import save_tiny, tiny_module, tiny_tokenizer
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
 
@@ -30,10 +30,7 @@ def stored(storage, family="llama", dtype="float32"):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models") / "tiny"
-    tiny_module("llama").save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+    return save_tiny(tmp_path_factory.mktemp("models") / "tiny", "llama")
 
 
 @pytest.mark.parametrize(("storage", "dtype"), [("int8", torch.int8), ("fp8", torch.float8_e4m3fn)])
