@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from agentfault.bits import WeightChange
 from agentfault.errors import unknown
 from agentfault.faults.api import ApiFault
 from agentfault.faults.api_injector import ApiInjector
@@ -53,7 +54,7 @@ class Block:
         self, faults: Iterable[Fault], source: Source, members: Mapping[str, str], opened: list["Block"]
     ) -> None:
         self._faults = _checked(tuple(map(checked_fault, faults)), source, members)
-        self._opened = opened
+        self._module, self._opened = source.module, opened
         self._conversations: OrderedDict[str | None, Conversation] = OrderedDict()
         self._unmet: set[str] | None = None
 
@@ -84,11 +85,18 @@ class Block:
                 stacklevel=2,
             )
 
+    def _changes(self) -> tuple[WeightChange, ...]:
+        if self._module is None:
+            return ()
+        from agentfault.faults.injection import describe
+
+        return describe(self._module, self._faults)
+
     def __repr__(self) -> str:
-        return "\n".join(faults_text(self._faults, ())) or "No faults"
+        return "\n".join(faults_text(self._faults, self._changes())) or "No faults"
 
     def _repr_html_(self) -> str:
-        return faults_html(self._faults, ())
+        return faults_html(self._faults, self._changes())
 
 
 def _checked(faults: tuple[Fault, ...], source: Source, members: Mapping[str, str]) -> tuple[Fault, ...]:

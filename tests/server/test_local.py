@@ -51,6 +51,14 @@ def test_a_bit_flip_gives_the_engines_own_reply_to_just_its_member(tiny, stream)
     assert not any(others)
 
 
+def test_a_block_on_a_server_shows_its_flip_as_one_on_the_model_does(tiny):
+    flip = af.BitFlip("model.norm.weight", 3, bits=10)
+    with af.serve(tiny) as server:
+        served, direct = af.inject(server, flip), af.inject(tiny, flip)
+        assert "model.norm.weight[3]" in repr(served)
+        assert (repr(served), served._repr_html_()) == (repr(direct), direct._repr_html_())
+
+
 def test_a_fault_with_a_start_fires_from_the_turn_that_the_messages_show(tiny):
     later = [*body()["messages"], {"role": "assistant", "content": "Which?"}, {"role": "user", "content": "All."}]
     with af.serve(tiny) as server, af.inject(server, af.BitFlip("model.norm.weight", 3, bits=10, start=1)):
