@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from agentfault.records import Call, Failure, Run, ToolResult, Turn
+from agentfault.records import Call, Failure, Run, ToolResult
 
 REPAIRS = ("retried", "fixed_syntax", "fixed_name", "fixed_arguments")
 _ONLY_TAGS = re.compile(r"(?:<[\w|]+>\s*)+")
@@ -37,17 +37,16 @@ def steps(run: Run) -> list[Step]:
     """Each call with its result. One that does not parse has failed, even if the run ended before it was answered."""
     found, done = [], 0
     for number, turn in enumerate(run.turns):
-        unanswered = [(c, ToolResult("", "syntax")) for c in turn.calls[len(turn.results) :] if c.parse_error]
-        for call, result in [*zip(turn.calls, turn.results, strict=False), *unanswered]:
-            if not _stutter(call, turn):
+        last_parsed = max((at for at, call in enumerate(turn.calls) if not call.parse_error), default=0)
+        for at, call in enumerate(turn.calls):
+            # An opening tag written once too often, before a real call, had no job to repair.
+            stutter = at < last_parsed and call.parse_error and _ONLY_TAGS.fullmatch(call.raw)
+            answered = at < len(turn.results)
+            if (answered or call.parse_error) and not stutter:
+                result = turn.results[at] if answered else ToolResult("", "syntax")
                 found.append(Step(number, call, result, done))
                 done += result.failure is None
     return found
-
-
-def _stutter(call: Call, turn: Turn) -> bool:
-    """An opening tag written once too often, in a reply that goes on to a real call. It had no job to repair."""
-    return bool(call.parse_error and _ONLY_TAGS.fullmatch(call.raw) and turn.calls[-1].parse_error is None)
 
 
 def working_steps(run: Run) -> list[Step]:
