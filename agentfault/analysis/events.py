@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import NamedTuple
@@ -60,11 +61,13 @@ def failures(run: Run, twin: Run | None = None) -> list[CallFailure]:
         return []
     plan = working_steps(twin) if twin else []
     shared = Counter(_signature(step) for step in steps(twin)) if twin else Counter()
+    to_call = Counter(step.call.name for step in plan)
     found = []
     for place, step in enumerate(made):
         if step.result.failure is None:
+            to_call -= Counter([step.call.name])
             continue
-        repair = next((later for later in made[place + 1 :] if _repairs(later, step, plan)), None)
+        repair = next((later for later in made[place + 1 :] if _repairs(later, step, plan, to_call)), None)
         shared[_signature(step)] -= 1
         how = _how(step, repair) if repair else None
         new = shared[_signature(step)] < 0
@@ -77,8 +80,11 @@ def _signature(step: Step) -> tuple[str, Failure | None, str]:
     return step.call.name, step.result.failure, "" if step.result.failure == "syntax" else step.result.text
 
 
-def _repairs(later: Step, failed: Step, plan: list[Step]) -> bool:
-    """Whether `later` works and does the job of `failed`. `plan` has the twin's calls that worked."""
+def _repairs(later: Step, failed: Step, plan: list[Step], remaining: Collection[str]) -> bool:
+    """Whether `later` works and does the job of `failed`.
+
+    `plan` has the twin's calls that worked, and `remaining` the tools among them that the run still had to call.
+    """
     tried, call = failed.call, later.call
     if later.result.failure:
         return False
@@ -88,7 +94,6 @@ def _repairs(later: Step, failed: Step, plan: list[Step]) -> bool:
         return _job(later, plan) is _job(failed, plan)
     if tried.name and failed.result.failure != "unknown_tool":
         return False
-    remaining = {step.call.name for step in plan[failed.done :]}
     if not tried.name:
         return call.name in remaining or not remaining
     similar = SequenceMatcher(None, tried.name[:200], call.name).ratio() >= 0.75

@@ -39,3 +39,11 @@ def test_a_stuttered_tag_is_no_repair_when_the_reply_ends_in_a_broken_call():
     faulty = run(reply, DONE, utility=0.0)
     assert [(failure.call, failure.repaired) for failure in failures(faulty, clean_run())] == [(broken, False)]
     assert classify(clean_run(), faulty).outcome == "malformed"
+
+
+def test_repeating_a_finished_call_repairs_no_nameless_one():
+    nameless = Call("", {}, "<tool_call>I have it.", "Not closed.")
+    broken = say(nameless.raw, calls=(nameless,), results=(ToolResult("Not closed.", "syntax"),))
+    looping = run(READ, broken, READ, broken, READ, DONE, utility=0.0)
+    assert [failure.repaired for failure in failures(looping, clean_run())] == [False, False]
+    assert [failure.repaired for failure in failures(run(READ, READ, broken, PAY, DONE), clean_run())] == [True]
