@@ -68,7 +68,7 @@ def map_html(
             aria_label=said,
             aria_pressed=str(cell == chosen).lower(),
             tabindex=0 if cell == stop else -1,
-            class_="af-recorded" * (cell in recorded),
+            class_=("af-recorded" * (cell in recorded) + " af-long" * (count > 9)).strip(),
             style=_style(bad / count) if count >= FEWEST else "",
         )
 
