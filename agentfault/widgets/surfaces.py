@@ -25,31 +25,51 @@ def _static(name: str) -> str:
     return (Path(__file__).with_name("static") / name).read_text(encoding="utf-8")
 
 
-class Panel(anywidget.AnyWidget):
-    """HTML in which each `button()` calls `act`."""
+class _Feed(widgets.Widget):
+    """What a surface shows.
 
-    _esm, _css = _static("panel.js"), _static("style.css")
-    value = traitlets.Unicode().tag(sync=True)
+    An anywidget whose script takes over two seconds to load, as on a busy machine, still appears but ignores every
+    later message from Python. A plain widget has no such limit, so all that changes is sent through this one.
+    For the same reason a surface gets its layout and classes when it is made.
+    """
 
-    def __init__(self, act: Act, **keywords: Any) -> None:
-        super().__init__(**keywords)
+    value = traitlets.Any().tag(sync=True)
+
+
+class _Surface(anywidget.AnyWidget):
+    feed = traitlets.Instance(_Feed).tag(sync=True, **widgets.widget_serialization)
+
+    def __init__(self, act: Act, empty: object, **keywords: Any) -> None:
+        super().__init__(feed=_Feed(value=empty), **keywords)
         self.on_msg(lambda _, action, __: act(*action))
 
 
-class Plot(anywidget.AnyWidget):
-    """A `figure` as plain data, or else a `message`. A click on a column calls `act("token", its meta)`."""
+class Panel(_Surface):
+    """HTML in which each `button()` calls `act`."""
+
+    _esm, _css = _static("panel.js"), _static("style.css")
+    value = traitlets.Unicode()
+
+    def __init__(self, act: Act, **keywords: Any) -> None:
+        super().__init__(act, "", **keywords)
+        traitlets.dlink((self, "value"), (self.feed, "value"))
+
+
+class Plot(_Surface):
+    """A `figure` as plain data, or else a message. A click on a column calls `act("token", its meta)`."""
 
     _esm = _static("plot.js")
-    library = traitlets.Unicode().tag(sync=True)  # Not in `_esm`, which anywidget gives only two seconds to load.
-    figure = traitlets.Dict().tag(sync=True)
-    message = traitlets.Unicode().tag(sync=True)
+    library = traitlets.Unicode().tag(sync=True)
+    figure = traitlets.Dict()
 
     def __init__(self, act: Act) -> None:
         from plotly.offline import get_plotlyjs
 
-        super().__init__(library=get_plotlyjs())
-        self.add_class("af-plot")
-        self.on_msg(lambda _, action, __: act(*action))
+        super().__init__(act, {}, library=get_plotlyjs(), _dom_classes=["af-plot"])
+
+    def show(self, figure: dict[str, Any], message: str) -> None:
+        self.figure = figure
+        self.feed.value = figure | {"message": message}
 
 
 def button(action: list[Any], inner: str, **attributes: object) -> str:

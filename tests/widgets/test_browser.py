@@ -14,6 +14,15 @@ NOTEBOOKS = Path(__file__).resolve().parents[2] / "notebooks"
 OVERFLOWING = """explorer =>
     [...explorer.querySelectorAll(".jupyter-button, .widget-label, .af-scroll, .af-code, td > :not(.af-recorded)")]
     .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.textContent)"""
+STALL = """() => {
+    const load = URL.createObjectURL;
+    window.resume = () => { URL.createObjectURL = load };
+    URL.createObjectURL = (script) => {
+        for (const end = Date.now() + 2200; Date.now() < end; );
+        return load(script);
+    };
+}"""
+"""Each widget's script takes longer to load than anywidget waits."""
 
 pytestmark = pytest.mark.real
 
@@ -52,6 +61,23 @@ def test_the_recorded_explorer_fits_one_screen_and_works_by_keyboard(lab):
     lab.run(0)
     expect(page.get_by_label("preset")).to_have_value(re.compile("wrong action"))
     expect(page.locator(".af")).to_have_count(1)
+
+
+def test_widgets_work_after_the_page_stalled_as_they_opened(lab):
+    lab.open(["import agentfault as af\naf.explore()", "from agentfault.widgets import lesson\nlesson.bits(1.0)"])
+    page = lab.page
+    page.evaluate(STALL)
+    try:
+        lab.command("notebook:run-all-cells")
+        explorer, number = lab.output(0), lab.output(1).locator(".af")
+        explorer.locator(".af-graph:visible .hm image").first.wait_for(state="attached")
+        number.get_by_role("button", name=re.compile("^bit 15,")).click()
+    finally:
+        page.evaluate("resume()")
+    expect(number.locator("[data-new]")).to_have_text("-1")
+    explorer.get_by_role("button", name=re.compile("^bit 15,")).click()
+    expect(explorer.get_by_role("button", name=re.compile("^bit 15,"))).to_have_attribute("aria-pressed", "true")
+    expect(explorer.locator(".af-plot")).to_contain_text("This fault was not recorded")
 
 
 def test_a_preset_goes_live_and_is_run_stopped_and_run_again(lab):

@@ -19,6 +19,10 @@ from agentfault.widgets.surfaces import Panel, Plot, error_html, unused_path
 
 _CLICKED = ("bits", "map", "sweep", "history")
 _READ = ("lists", "agent", "verdict", "status", "code", "kept")
+_LAYOUTS = {
+    name: {"flex": f"1 1 {width}", "min_width": "0"}
+    for name, width in (("map", "760px"), ("bits", "100%"), ("code", "400px"))
+}
 
 
 class Explorer(widgets.VBox):
@@ -26,9 +30,9 @@ class Explorer(widgets.VBox):
 
     def __init__(self, session: Session) -> None:
         self._session, self._controls = session, Controls(self._act)
-        self._panels: dict[str, Any] = {name: widgets.HTML() for name in _READ}
+        self._panels: dict[str, Any] = {name: widgets.HTML(layout=_LAYOUTS.get(name, {})) for name in _READ}
         self._plot = Plot(self._act)
-        self._panels |= {name: Panel(self._act) for name in _CLICKED}
+        self._panels |= {name: Panel(self._act, layout=_LAYOUTS.get(name, {})) for name in _CLICKED}
         super().__init__(self._arrange())
         self.add_class("af")
         with session.worker.lock:
@@ -93,8 +97,6 @@ class Explorer(widgets.VBox):
             return widgets.HTML(_head(name, hint))
 
         panels, controls, buttons = self._panels, self._controls, self._controls.buttons
-        for name, flex in (("map", "1 1 760px"), ("bits", "1 1 100%"), ("code", "1 1 400px")):
-            panels[name].layout = {"flex": flex, "min_width": "0"}
         for name, style in (
             ("lists", "af-tops"),
             ("agent", "af-agent"),
@@ -162,9 +164,10 @@ class Explorer(widgets.VBox):
         for name, value in shown.items():
             self._panels[name].value = value
         self._controls.follow(session)
-        with self._plot.hold_sync():
-            self._plot.figure = picture.panel if picture else {}
-            self._plot.message = "" if picture else session.busy or ("No heatmap." if found else _no_result(session))
+        if picture:
+            self._plot.show(picture.panel, "")
+        else:
+            self._plot.show({}, session.busy or ("No heatmap." if found else _no_result(session)))
 
 
 def _head(name: str, hint: str) -> str:

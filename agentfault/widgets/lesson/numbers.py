@@ -34,9 +34,9 @@ def bits(number: float, format: str = "bfloat16") -> Panel:
         values = values_html(WeightChange("", (), format, old, old), old ^ mask(chosen))
         panel.value = f'<div class="af-bits">{word_html(form, old, chosen)}<div class="af-values">{values}</div></div>'
 
-    panel = Panel(toggle, layout={"padding": "0 0 24px"})
+    panel = Panel(toggle, layout={"padding": "0 0 24px"}, _dom_classes=["af"])
     toggle("", None)
-    return panel.add_class("af")
+    return panel
 
 
 def nearest_pattern(form: Format, number: float) -> int:

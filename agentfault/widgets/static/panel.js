@@ -1,10 +1,11 @@
 // HTML whose buttons report their `data-act` to Python. Focus survives a redraw, and arrows move within a table.
 const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
-function render({ model, el }) {
+async function render({ model, el }) {
+  const feed = await model.widget_manager.get_model(model.get("feed").replace("IPY_MODEL_", ""));
   function draw() {
     const focused = el.contains(document.activeElement) && document.activeElement.dataset.act;
-    el.innerHTML = model.get("value");
+    el.innerHTML = feed.get("value");
     if (focused) el.querySelector(`[data-act="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
   }
   el.addEventListener("click", (event) => {
@@ -24,8 +25,9 @@ function render({ model, el }) {
     event.preventDefault();
   });
   el.dataset.lmSuppressShortcuts = ""; // Otherwise JupyterLab takes Enter and the arrows.
-  model.on("change:value", draw);
+  feed.on("change:value", draw);
   draw();
+  return () => feed.off("change:value", draw);
 }
 
 export default { render };

@@ -6,7 +6,8 @@ async function load(library) {
 }
 
 export default {
-  render({ model, el }) {
+  async render({ model, el }) {
+    const feed = await model.widget_manager.get_model(model.get("feed").replace("IPY_MODEL_", ""));
     const [message, graph] = [0, 1].map(() => el.appendChild(document.createElement("div")));
     [message.className, graph.className] = ["af-empty", "af-graph"];
     let waiting = false;
@@ -14,8 +15,8 @@ export default {
     async function draw() {
       const plotly = await (window.agentfaultPlotly ??= load(model.get("library")));
       waiting = false;
-      const { data, layout } = structuredClone(model.get("figure"));
-      message.textContent = model.get("message");
+      const { data, layout, message: text } = structuredClone(feed.get("value"));
+      message.textContent = text;
       [message.hidden, graph.hidden] = [Boolean(data), !data];
       if (!data || !el.clientWidth) return;
       const page = { width: el.clientWidth, height: el.clientHeight, paper_bgcolor: "#0000", plot_bgcolor: "#0000" };
@@ -29,11 +30,11 @@ export default {
       if (!waiting) setTimeout(draw, 30);
       waiting = true;
     }
-    model.on("change:figure", redraw);
-    model.on("change:message", redraw);
+    feed.on("change:value", redraw);
     const resizing = new ResizeObserver(redraw);
     resizing.observe(el);
     return () => {
+      feed.off("change:value", redraw);
       resizing.disconnect();
       window.agentfaultPlotly?.then((plotly) => plotly.purge(graph));
     };
