@@ -30,7 +30,7 @@ class Controls(widgets.VBox):
         }
         self.menus = {
             name: labelled(
-                widgets.Dropdown, name, options=[("all", None), *((printable(str(v)), v) for v in sorted(found))]
+                widgets.Dropdown, name, options=[("(all)", None), *((printable(str(v)), v) for v in sorted(found))]
             )
             for name, found in choices.items()
         }

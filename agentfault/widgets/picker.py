@@ -59,7 +59,8 @@ class TracePicker(widgets.VBox):
             values = runs[column].astype(object).explode().fillna("")
             counts = sorted(values.value_counts().items(), key=lambda item: (isinstance(item[0], str), item[0]))
             options = [(f"{_short(value) or '(none)'} ({count:,})", (value,)) for value, count in counts]
-            offer(menu, [(f"all ({len(runs):,})", ()), *options], (chosen[column],) if column in chosen else menu.value)
+            wanted = (chosen[column],) if column in chosen else menu.value
+            offer(menu, [(f"(all) ({len(runs):,})", ()), *options], wanted)
             if menu.value:
                 runs = runs.loc[values.index[values == menu.value[0]]]
         return runs

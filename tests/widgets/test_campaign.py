@@ -34,11 +34,11 @@ def labels(menu):
 
 def test_each_menu_narrows_the_next_down_to_a_trace(study):
     picker = pick_trace(study.load(), by=["bits", "layer", "team", "outcome"])
-    assert labels(picker.menus["bits"]) == ["all (3)", "3 (2)", "4 (1)", "5 (1)", "14 (2)"]
-    assert labels(picker.menus["team"]) == ["all (3)", "(none) (3)"]
+    assert labels(picker.menus["bits"]) == ["(all) (3)", "3 (2)", "4 (1)", "5 (1)", "14 (2)"]
+    assert labels(picker.menus["team"]) == ["(all) (3)", "(none) (3)"]
     picker.menus["bits"].value = (14,)
     picker.menus["layer"].value = (10,)
-    assert labels(picker.menus["outcome"]) == ["all (1)", "wrong_action (1)"]
+    assert labels(picker.menus["outcome"]) == ["(all) (1)", "wrong_action (1)"]
     assert picker.trace.outcome == "wrong_action" and "bank/&lt;b&gt;" in picker.view.value
     picker.menus["bits"].value = (3,)
     assert picker.menus["layer"].value == (10,) and picker.trace.outcome == "masked"
