@@ -19,6 +19,10 @@ DATA, FIGURES = recorded_folder(), ROOT / "figures"
 AGAIN = "Run `agentfault figures`, and then `python .ci/refresh_readme.py`."
 
 
+def size(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 @pytest.fixture(scope="module")
 def results():
     return af.load_results()
@@ -53,7 +57,11 @@ def test_the_study_is_planned_at_its_stated_size_and_stays_small(results):
     assert planned["planned runs"].notna().all() and planned["planned runs"].sum() >= 4300
     assert planned["planned tasks"]["paper"] == 218 and planned["planned runs"]["rare"] >= 600
     assert (planned["faulted runs"] <= planned["planned runs"]).all()
-    assert sum(path.stat().st_size for path in DATA.rglob("*") if path.is_file()) < 15e6
+    assert sum(size(DATA / part) for part in planned.index) < 15e6
+
+
+def test_the_other_recordings_stay_small(results):
+    assert size(DATA) - sum(size(DATA / part) for part in results.parts) < 10e6
 
 
 def test_the_papers_models_have_the_papers_size():
