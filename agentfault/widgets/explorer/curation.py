@@ -2,7 +2,8 @@
 
     python -m agentfault.widgets.explorer.curation data
 
-It must run on the numerics of the recordings. It keeps the heatmaps that it has, so it goes on where it stopped.
+It must run on the numerics of the grid, which was recorded without bf16 instructions: see "Numerics" in docs/engine.md.
+It keeps the heatmaps that it has, so it goes on where it stopped.
 """
 
 import json
