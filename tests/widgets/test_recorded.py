@@ -1,3 +1,5 @@
+import json
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,7 +13,8 @@ from agentfault.analysis.tracing import pictured_turn
 from agentfault.bits import FORMATS
 from agentfault.widgets import entry
 from agentfault.widgets.explorer.bit_row import word_html
-from agentfault.widgets.explorer.examples import Examples
+from agentfault.widgets.explorer.curation import update_map
+from agentfault.widgets.explorer.examples import INDEX, Examples
 from tests.widgets.support import click, press, settled, text, toggle
 
 
@@ -110,3 +113,12 @@ def test_any_pattern_has_its_digits_and_previews(form, pattern, bit):
     assert int(digits, 2) == pattern ^ 1 << bit and len(digits) == form.width
     assert f"bit {bit}, {form.field(bit)}. A click gives {form.value(pattern):.4g}" in word
     assert all(0 <= int(part.partition("%")[0]) <= 100 for part in word.split("height:")[1:])
+
+
+def test_the_map_of_harm_matches_the_recorded_study(tmp_path):
+    data = shutil.copytree(af.load_results().folder, tmp_path / "data")
+    index = data / "explorer" / INDEX
+    committed = index.read_text("utf-8")
+    index.write_text(json.dumps(json.loads(committed) | {"harm": []}), "utf-8")
+    update_map(data)
+    assert json.loads(index.read_text("utf-8")) == json.loads(committed)

@@ -1,14 +1,14 @@
 """Make the explorer's examples from the recorded study and the recorded grid.
 
-    python -m agentfault.widgets.explorer.curation data
+    python -m agentfault.widgets.explorer.curation data [--map-only]
 
-It must run on the numerics of the grid, which was recorded without bf16 instructions: see "Numerics" in docs/engine.md.
-It keeps the heatmaps that it has, so it goes on where it stopped.
+It must run on the numerics of the grid, unless it only counts the map of harm again. It keeps the heatmaps that it has,
+so it goes on where it stopped.
 """
 
+import argparse
 import json
 import shutil
-import sys
 from pathlib import Path
 
 from tqdm.auto import tqdm
@@ -32,25 +32,36 @@ def curate(data: Path, model: Model | None = None) -> None:
     source = grid.provenance["model"]
     model = model or load_model(source["model"], revision=source["revision"])
     live, numerics = Live(model, grid.runs["task"].unique(), {}), model.numerics()
-    studies = [part for part in load_results(data).parts.values() if _comparable(part, grid)]
     swept = [grid.trace(run_id) for run_id in grid.runs.dropna(subset="twin_id")["run_id"]]
     if not swept or any(found.clean.numerics != numerics for found in swept):
         raise ValueError(
             f"Record {folder / 'grid.toml'} on this machine first: its grid is empty, or has other numerics."
+            " --map-only updates the map of harm on any machine."
         )
 
-    presets = _presets([*studies, grid], numerics)
+    studies = _studies(data)
+    presets = _presets(studies, numerics)
     shutil.rmtree(folder / "presets", ignore_errors=True)
     write_traces(folder / "presets", presets)
-    harm = study_harm([*studies, grid])
-    index = {
-        "format": FORMAT,
-        "model": source,
-        "matrices": _matrices(live, [*swept, *presets]),
-        "harm": [[bit, *cell, *counts] for bit, cells in harm.items() for cell, counts in sorted(cells.items())],
-    }
-    (folder / INDEX).write_text(json.dumps(index, separators=(",", ":")) + "\n", encoding="utf-8")
+    _write_index(folder, {"format": FORMAT, "model": source, "matrices": _matrices(live, [*swept, *presets])}, studies)
     _record_pictures(live, Examples(folder))
+
+
+def update_map(data: Path) -> None:
+    """Count the map of harm again, with no model, and keep the presets and heatmaps."""
+    folder = data / "explorer"
+    _write_index(folder, json.loads((folder / INDEX).read_text(encoding="utf-8")), _studies(data))
+
+
+def _write_index(folder: Path, index: dict[str, object], studies: list[Results]) -> None:
+    harm = study_harm(studies)
+    rows = [[bit, *cell, *counts] for bit, cells in harm.items() for cell, counts in sorted(cells.items())]
+    (folder / INDEX).write_text(json.dumps(index | {"harm": rows}, separators=(",", ":")) + "\n", encoding="utf-8")
+
+
+def _studies(data: Path) -> list[Results]:
+    grid = load_results(data / "explorer" / "grid")
+    return [*(part for part in load_results(data).parts.values() if _comparable(part, grid)), grid]
 
 
 def _comparable(part: Results, grid: Results) -> bool:
@@ -111,5 +122,8 @@ def _record_pictures(live: Live, examples: Examples) -> None:
 
 
 if __name__ == "__main__":
-    (data,) = sys.argv[1:]
-    curate(Path(data))
+    parser = argparse.ArgumentParser(description="Make the explorer's examples.")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--map-only", action="store_true", help=update_map.__doc__)
+    arguments = parser.parse_args()
+    (update_map if arguments.map_only else curate)(arguments.data)
