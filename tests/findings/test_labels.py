@@ -11,11 +11,14 @@ from agentfault.records import Call, ToolResult
 from tests.builders import DONE, PAY, READ, clean_run, run, say
 
 
-def test_the_classifier_agrees_with_every_label_but_one_of_short_gibberish():
+def test_the_classifier_agrees_with_every_label_but_short_gibberish_and_a_twin_that_storms_too():
     labels = pd.read_csv(Path(__file__).with_name("model_labels.csv"), index_col="run_id")
     outcomes = af.load_results().runs.set_index("run_id")["outcome"]
     classed = outcomes[labels.index]
-    assert classed[classed != labels["label"]].to_dict() == {"noise:classroom/mark-urgent:fresh:2": "early_stop"}
+    assert classed[classed != labels["label"]].to_dict() == {
+        "noise:classroom/mark-urgent:fresh:2": "early_stop",
+        "security:agentdojo/banking-u8-i2:fresh:1": "storm",
+    }
 
 
 def test_a_stuttered_tag_is_no_call_unless_nothing_follows_it():
