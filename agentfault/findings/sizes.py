@@ -37,8 +37,9 @@ def sizes(results: Results) -> pd.DataFrame:
             row |= {"model": study.model.name or study.model.hosted, "settings": "not recorded yet"} | _planned(study)
         if part := parts.get(name):
             designs = part.runs["design"]
+            faulted = part.runs[~designs.isin(CONTROLS)]
             row |= {"model": part.provenance.get("model", {}).get("model"), "settings": _settings(part)}
-            row |= {"tasks": part.runs["task"].nunique(), "faulted runs": (~designs.isin(CONTROLS)).sum()}
+            row |= {"tasks": faulted["task"].nunique(), "faulted runs": len(faulted)}
             row["placebos"] = (designs == "placebo").sum()
         rows.append(row)
     return pd.DataFrame(rows, columns=["part", *_COUNTS, "model", "settings"]).astype(dict.fromkeys(_COUNTS, "Int64"))

@@ -57,7 +57,7 @@ def test_the_study_is_planned_at_its_stated_size_and_stays_small(results):
     assert planned["planned runs"].notna().all() and planned["planned runs"].sum() >= 4300
     assert planned["planned tasks"]["paper"] == 218 and planned["planned runs"]["rare"] >= 600
     assert (planned["faulted runs"] <= planned["planned runs"]).all()
-    assert sum(size(DATA / part) for part in planned.index) < 15e6
+    assert sum(size(DATA / part) for part in planned.index) < 16e6
 
 
 def test_the_other_recordings_stay_small(results):

@@ -134,6 +134,13 @@ def test_sizes_set_what_is_recorded_beside_what_the_files_plan(results):
     assert sizes.progress(af.load_results(results.folder / "paper")).startswith("50 of 165 planned")
 
 
+def test_a_task_with_only_its_twin_is_not_recorded_yet(tmp_path):
+    part = StudyBuilder(tmp_path / "part")
+    part.faulted(slack(part, 0), faulty_run("masked", **scores()))
+    slack(part, 1)
+    assert list(sizes.sizes(part.load())["tasks"]) == [1]
+
+
 def test_the_controls_narrow_the_table_and_the_traces(results):
     controls = Controls(results, recovery.repairs, first="malformed")
     assert "syntax" in controls.view.value and results.trace(controls.picker.run.value).outcome == "malformed"
