@@ -39,7 +39,7 @@ def curate(data: Path, model: Model | None = None) -> None:
             " --map-only updates the map of harm on any machine."
         )
 
-    studies = _studies(data)
+    studies = _studies(data, grid)
     presets = _presets(studies, numerics)
     shutil.rmtree(folder / "presets", ignore_errors=True)
     write_traces(folder / "presets", presets)
@@ -50,7 +50,8 @@ def curate(data: Path, model: Model | None = None) -> None:
 def update_map(data: Path) -> None:
     """Count the map of harm again, with no model, and keep the presets and heatmaps."""
     folder = data / "explorer"
-    _write_index(folder, json.loads((folder / INDEX).read_text(encoding="utf-8")), _studies(data))
+    studies = _studies(data, load_results(folder / "grid"))
+    _write_index(folder, json.loads((folder / INDEX).read_text(encoding="utf-8")), studies)
 
 
 def _write_index(folder: Path, index: dict[str, object], studies: list[Results]) -> None:
@@ -59,8 +60,7 @@ def _write_index(folder: Path, index: dict[str, object], studies: list[Results])
     (folder / INDEX).write_text(json.dumps(index | {"harm": rows}, separators=(",", ":")) + "\n", encoding="utf-8")
 
 
-def _studies(data: Path) -> list[Results]:
-    grid = load_results(data / "explorer" / "grid")
+def _studies(data: Path, grid: Results) -> list[Results]:
     return [*(part for part in load_results(data).parts.values() if _comparable(part, grid)), grid]
 
 
