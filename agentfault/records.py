@@ -160,7 +160,7 @@ class TaskInfo:
 
     `unit` names the user task that all its injections share, which is the unit of resampling. `group` is the
     benchmark's own subdivision. `floor` is the utility of an agent that does nothing. `withheld` marks a task
-    whose prompt and gold answer may not be stored.
+    whose prompt and gold answer may not be stored. The last two name the scores whose direction the user declared.
     """
 
     suite: str
@@ -168,6 +168,8 @@ class TaskInfo:
     group: str = ""
     floor: float | None = None
     withheld: bool = False
+    higher_is_worse: tuple[str, ...] = ()
+    higher_is_better: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
