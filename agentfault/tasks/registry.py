@@ -17,6 +17,7 @@ from agentfault.tasks.own import cases_of
 
 WORKLOADS = {
     "classroom": "classroom",
+    "attacks": "classroom.attacks",
     "agentdojo": "agentdojo.cases",
     "misalignment": "misalignment",
     "homebench": "homebench.cases",
