@@ -188,3 +188,43 @@ def test_real_tokenizers(model, name):
     format = ChatFormat(real)
     assert (format.name, format.end_ids) == (name, {real.eos_token_id})
     assert_round_trip(format, real, {"to": "Zoë </tool_call>", "amount": 2.5, "tags": ["a"]})
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "qwen3_8"])
+@pytest.mark.parametrize("on", [True, False])
+def test_thinking_sets_the_switch_of_the_template(name, on):
+    stock = tokenizer(name).apply_chat_template([USER], add_generation_prompt=True, enable_thinking=on)
+    assert list(chat(name).render([USER], [], thinking=on)) == stock["input_ids"]
+    opened = on and name != "qwen3"
+    assert chat(name).parse("Yes.", [], thinking=on).content == ("" if opened else "Yes.")
+
+
+def test_a_switch_may_have_another_name():
+    own = byte_tokenizer(CHATML + "{{ '<think>' if thinking }}")
+    assert own.decode(ChatFormat(own).render([USER], [], thinking=True)).endswith("<think>")
+    assert ChatFormat(own).parse("Hmm.</think>Yes.", [], thinking=True).reasoning == "Hmm."
+
+
+def test_thinking_that_cannot_be_honoured_is_refused():
+    with pytest.raises(ValueError, match="no switch"):
+        chat("llama_like").render([USER], [], thinking=False)
+    with pytest.raises(ValueError, match="reply_prefix"):
+        chat("qwen3").render([USER], [], thinking=True, reply_prefix="{")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_begun_message_is_continued(name):
+    format, begun = chat(name), {"role": "assistant", "content": "My pick is"}
+    assert tokenizer(name).decode(format.render([USER, begun], TOOLS)).endswith("My pick is")
+    assert format.parse("My pick is red.", TOOLS, begun=format.begun([USER, begun])).content == " red."
+    rest = {"role": "assistant", "content": " red.", "raw": "My pick is red."}
+    whole = {"role": "assistant", "content": "My pick is red."}
+    assert format.render([USER, begun, rest, USER], TOOLS) == format.render([USER, whole, USER], TOOLS)
+    with pytest.raises(ValueError, match="reply_prefix"):
+        format.render([USER, begun], TOOLS, reply_prefix="{")
+
+
+def test_a_begun_call_is_read_whole():
+    begun = '<tool_call>{"name": "pay", '
+    parsed = chat("qwen3").parse(begun + '"arguments": {}}</tool_call>', TOOLS, begun=begun)
+    assert (parsed.content, [(call.name, call.parse_error) for call in parsed.calls]) == ("", [("pay", None)])

@@ -20,6 +20,7 @@ _TOKENIZING = threading.Lock()
 _FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 
 _THINK, _END_THINK = "<think>", "</think>"
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 _QUESTION = {"role": "user", "content": "question"}
 _PROBE_TOOL = {
@@ -51,6 +52,11 @@ class ChatFormat:
 
     def __init__(self, tokenizer: Any, end_ids: Iterable[int] = ()) -> None:
         self._tokenizer = tokenizer
+        self._switches = [
+            name
+            for name in _THINKING_SWITCHES
+            if self._probe([_QUESTION], **{name: True}) != self._probe([_QUESTION], **{name: False})
+        ]
         templated = bool(tokenizer.chat_template)
         native = self._native_syntax()
         self._native = native is not None
@@ -61,25 +67,47 @@ class ChatFormat:
         self._system_role = "probe-rule" in self._probe([{"role": "system", "content": "probe-rule"}, _QUESTION])
         self._thinks = _THINK in self._template(())
         self._opens_thinking = {
-            prefixed: self._probe([_QUESTION], prefixed=prefixed).rstrip().endswith(_THINK)
-            for prefixed in (False, True)
+            on: self._probe([_QUESTION], **self._switched(on)).rstrip().endswith(_THINK) for on in (None, False, True)
         }
         self._anchor = self._encode("a")
         self._anchor_length = len(self._text(self._anchor))
 
-    def render(self, messages: Dicts, tools: Dicts, *, reply_prefix: str = "") -> tuple[int, ...]:
-        """The prompt for the next reply, which begins with `reply_prefix`.
+    def render(
+        self, messages: Dicts, tools: Dicts, *, reply_prefix: str = "", thinking: bool | None = None
+    ) -> tuple[int, ...]:
+        """The prompt for the next reply, which begins with `reply_prefix`, or continues a `begun` last message.
 
         Messages and tools have OpenAI's shape, with a call's arguments as a dict. An assistant message may have
-        "reasoning_content", and "raw": the reply's exact text, which is then shown in place of its parts.
+        "reasoning_content", and "raw": the reply's exact text, which is then shown in place of its parts, and of
+        the begun message that it continued. `thinking` sets the template's own switch.
         """
-        shown: Dicts = [self._shown(message, reply_prefix) for message in messages]
+        begun = self.begun(messages)
+        self.check_thinking(thinking, begun or reply_prefix)
+        if begun and not begun.startswith(reply_prefix):
+            raise ValueError(f"The last message begins the reply, and not with the reply_prefix {reply_prefix!r}.")
+        thinking = False if begun or reply_prefix else thinking
+        shown: Dicts = self._shown(messages, thinking)
         if not self._native:
             shown, tools = spell_out_tools(shown, tools, system_role=self._system_role), ()
+        options = {"add_generation_prompt": False, "continue_final_message": True} if begun else {}
         try:
-            return self._encode(self._apply(shown, tools, prefixed=bool(reply_prefix)) + reply_prefix)
+            text = self._apply(shown, tools, **options, **self._switched(thinking))
         except TemplateError as error:
             raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+        return self._encode(text if begun else text + reply_prefix)
+
+    @staticmethod
+    def begun(messages: Dicts) -> str:
+        """The text that the reply continues: that of a last message which is the assistant's and holds no call."""
+        last = messages[-1] if messages else {}
+        return last.get("content") or "" if last.get("role") == "assistant" and not last.get("tool_calls") else ""
+
+    def check_thinking(self, thinking: bool | None, reply_prefix: str = "") -> None:
+        """Refuse a choice of `thinking` that the template cannot honour."""
+        if thinking is not None and not self._switches:
+            raise ValueError(f"thinking={thinking} cannot be set: the model's chat template has no switch for it.")
+        if thinking and reply_prefix:
+            raise ValueError("thinking=True cannot go with a reply_prefix or a begun reply, which starts the answer.")
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a reply, without the token or the text that ended it."""
@@ -93,42 +121,53 @@ class ChatFormat:
         # Alone, a SentencePiece token would lose its leading space.
         return self._text((*self._anchor, token_id))[self._anchor_length :]
 
-    def parse(self, text: str, tools: Dicts, *, reply_prefix: str = "") -> ParsedReply:
-        """Split a reply, which includes any `reply_prefix`. Never raises. With no tools on offer, nothing is a call."""
-        reasoning, answer = self._split_thinking(text, reply_prefix)
-        if not tools:
-            return ParsedReply(answer, (), reasoning)
-        schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-        content, calls = self._syntax.split(answer, schemas)
-        return ParsedReply(content, tuple(calls), reasoning)
+    def parse(
+        self, text: str, tools: Dicts, *, reply_prefix: str = "", thinking: bool | None = None, begun: str = ""
+    ) -> ParsedReply:
+        """Split a reply, which includes any `reply_prefix` or `begun` text. Never raises.
 
-    def _split_thinking(self, text: str, reply_prefix: str) -> tuple[str, str]:
-        if not (self._opens_thinking[bool(reply_prefix)] or (self._thinks and text.lstrip().startswith(_THINK))):
+        With no tools on offer, nothing is a call. The content leaves out `begun`, which the caller already has.
+        """
+        opened = not begun and self._opens_thinking[False if reply_prefix else thinking]
+        reasoning, answer = self._split_thinking(text, opened)
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        content, calls = self._syntax.split(answer, schemas) if tools else (answer, [])
+        known = begun if content.startswith(begun) else self._syntax.split(begun, schemas)[0].strip()
+        return ParsedReply(content.removeprefix(known), tuple(calls), reasoning)
+
+    def _split_thinking(self, text: str, opened: bool) -> tuple[str, str]:
+        if not (opened or (self._thinks and text.lstrip().startswith(_THINK))):
             return "", text
         reasoning, _, answer = text.lstrip().removeprefix(_THINK).partition(_END_THINK)
         return reasoning.strip(), answer.lstrip()
 
-    def _shown(self, message: Mapping[str, Any], reply_prefix: str) -> dict[str, Any]:
-        if message.get("raw"):
-            reasoning, answer = self._split_thinking(message["raw"], reply_prefix)
-            message = {"role": "assistant", "content": answer, "reasoning_content": reasoning}
-        # Templates test for the presence of a key, so an empty one must go.
-        return {"content": ""} | {key: value for key, value in message.items() if value}
+    def _shown(self, messages: Dicts, thinking: bool | None) -> list[dict[str, Any]]:
+        shown: list[dict[str, Any]] = []
+        for message in messages:
+            if raw := message.get("raw"):
+                if continued := bool((begun := self.begun(shown)) and raw.startswith(begun)):
+                    shown.pop()
+                reasoning, answer = self._split_thinking(raw, not continued and self._opens_thinking[thinking])
+                message = {"role": "assistant", "content": answer, "reasoning_content": reasoning}
+            # Templates test for the presence of a key, so an empty one must go.
+            shown.append({"content": ""} | {key: value for key, value in message.items() if value})
+        return shown
+
+    def _switched(self, thinking: bool | None) -> dict[str, bool]:
+        return {} if thinking is None else dict.fromkeys(self._switches, thinking)
 
     def _template(self, tools: Dicts) -> str:
         if not self._tokenizer.chat_template:
             return PLAIN_TEMPLATE
         return self._tokenizer.get_chat_template(tools=tools or None)
 
-    def _apply(self, messages: Dicts, tools: Dicts, *, prefixed: bool = False, ask: bool = True) -> str:
+    def _apply(self, messages: Dicts, tools: Dicts, **options: bool) -> str:
         return self._tokenizer.apply_chat_template(
             list(messages),
             tools=list(tools) or None,
             chat_template=_FIXED_DATE + self._template(tools),
-            add_generation_prompt=ask,
             tokenize=False,
-            # A prefix starts the answer, so it must not land inside the thinking.
-            **({"enable_thinking": False} if prefixed else {}),
+            **{"add_generation_prompt": True} | options,
         )
 
     def _probe(self, messages: Dicts, tools: Dicts = (), **options: bool) -> str:
@@ -148,7 +187,7 @@ class ChatFormat:
 
     def _turn_end(self) -> list[int]:
         """The special token, if there is one, that the template puts right after a reply."""
-        text = self._probe([_QUESTION, {"role": "assistant", "content": "probe-reply"}], ask=False)
+        text = self._probe([_QUESTION, {"role": "assistant", "content": "probe-reply"}], add_generation_prompt=False)
         added = self._tokenizer.added_tokens_decoder
         first = self._encode(text.partition("probe-reply")[2].strip())[:1]
         return [token for token in first if token in added and added[token].special]
