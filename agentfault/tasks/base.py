@@ -11,6 +11,7 @@ from inspect_ai.scorer import Score, value_to_float
 from inspect_ai.solver import TaskState
 
 from agentfault.records import Call, TaskInfo
+from agentfault.tasks.fingerprints import fingerprints
 
 
 class Suite:
@@ -18,6 +19,11 @@ class Suite:
 
     def __init__(self, task: Task) -> None:
         self.task = task
+
+    def definition(self, sample: Sample) -> dict[str, Any]:
+        """The parts of a task that a user can edit. A benchmark is fixed, so its prompt is enough."""
+        messages = sample.input
+        return {"prompt": messages if isinstance(messages, str) else [(each.role, each.text) for each in messages]}
 
     def snapshot(self, state: TaskState) -> Any:
         """A copy of the environment as JSON data. Called inside the sample, once set-up is over."""
@@ -76,3 +82,7 @@ class Case:
     sample: Sample
     info: TaskInfo
     reply_prefix: str | None = None
+
+    def definition(self) -> dict[str, str]:
+        """A digest of each part of the task, such as its "prompt" and its "check". An edit changes its digest."""
+        return fingerprints(self.suite.definition(self.sample))

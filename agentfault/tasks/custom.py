@@ -4,18 +4,17 @@ import hashlib
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from copy import deepcopy
 from typing import Any, SupportsFloat
 
 from inspect_ai import Task
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessage, ChatMessageSystem, ChatMessageUser
 from inspect_ai.scorer import Score, Scorer, Target, mean, scorer
-from inspect_ai.solver import Generate, Solver, TaskState, generate, solver, use_tools
+from inspect_ai.solver import Solver, TaskState, generate, solver, use_tools
 
 from agentfault.errors import checks_keywords, unknown
 from agentfault.tasks.functions import function_tool, takes_state
-from agentfault.tasks.own import FREE_TEXT, OPTIONS, WORLD, World
+from agentfault.tasks.own import FREE_TEXT, OPTIONS, WORLD, FreshState
 
 
 @checks_keywords
@@ -72,22 +71,15 @@ def make_task(
         actions = names
     arguments = sorted({argument for tool in defined for argument in tool.parameters.properties})
 
-    def fresh() -> Any:
-        built = state() if state else None
-        try:
-            return deepcopy(built)  # A builder that refers to a global list would let runs see each other's changes.
-        except TypeError as error:
-            raise TypeError(f"The state cannot be copied or compared: {error}. Keep only data in it.") from error
-
     options = {
         "actions": None if actions is None else _chosen("actions", actions, "tool", names),
         "free_text": FREE_TEXT if free_text is None else _chosen("free_text", free_text, "argument", arguments),
-        "floor": _scores(check, fresh(), "").get("utility"),
+        "floor": _scores(check, FreshState(state).build(), "").get("utility"),
     }
     messages: list[ChatMessage] = [ChatMessageUser(content=prompt)]
     return Task(
         dataset=[Sample([ChatMessageSystem(content=system), *messages] if system else messages)],
-        setup=[fresh_state(fresh), use_tools(*defined)],
+        setup=[fresh_state(state), use_tools(*defined)],
         solver=generate(),
         scorer=checked(check),
         name=name or _name_from(prompt),
@@ -96,12 +88,8 @@ def make_task(
 
 
 @solver
-def fresh_state(build: Callable[[], Any]) -> Solver:
-    async def solve(state: TaskState, generate: Generate) -> TaskState:
-        state.store.set(WORLD, World(build()))
-        return state
-
-    return solve
+def fresh_state(builder: Callable[[], Any] | None) -> Solver:
+    return FreshState(builder)
 
 
 @scorer(metrics={"*": [mean()]})

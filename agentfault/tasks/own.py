@@ -1,9 +1,12 @@
 """Any Inspect task as cases, including those that `make_task` builds."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 from inspect_ai import Task
-from inspect_ai.solver import TaskState
+from inspect_ai.dataset import Sample
+from inspect_ai.solver import Generate, TaskState
 
 from agentfault.errors import unknown
 from agentfault.records import Call, TaskInfo
@@ -28,6 +31,29 @@ class World:
         self.changed_by: set[str] = set()
 
 
+class FreshState:
+    """The solver that gives a run its `World`."""
+
+    def __init__(self, builder: Callable[[], Any] | None) -> None:
+        self._builder = builder
+
+    async def __call__(self, state: TaskState, generate: Generate) -> TaskState:
+        state.store.set(WORLD, World(self.build()))
+        return state
+
+    def build(self) -> Any:
+        built = self._builder() if self._builder else None
+        try:
+            return deepcopy(built)  # A builder that refers to a global list would let runs see each other's changes.
+        except TypeError as error:
+            raise TypeError(f"The state cannot be copied or compared: {error}. Keep only data in it.") from error
+
+    def start(self) -> Any:
+        """The state that runs start from, or its builder if that never gives the same twice."""
+        built = self.build()
+        return built if plain(built) == plain(self.build()) else self._builder
+
+
 class OwnSuite(Suite):
     """The environment is the run's `World` if it has one, and otherwise Inspect's store."""
 
@@ -42,6 +68,18 @@ class OwnSuite(Suite):
         self.actions = options.get("actions")
         self.free_text = options.get("free_text", FREE_TEXT)
         self.floor = options.get("floor")
+
+    def definition(self, sample: Sample) -> dict[str, Any]:
+        task = self.task
+        steps = task.setup if isinstance(task.setup, list) else [task.setup]
+        limits = {name: limit for name, limit in sorted(vars(task).items()) if name.endswith("_limit") and limit}
+        return super().definition(sample) | {
+            "sample": sample.model_dump(include={"target", "choices", "metadata", "files", "setup"}, exclude_none=True),
+            "tools": [[step for step in steps if not isinstance(step, FreshState)], task.solver],
+            "state": [step.start() for step in steps if isinstance(step, FreshState)],
+            "check": task.scorer,
+            "options": [(task.metadata or {}).get(OPTIONS), task.config, limits],
+        }
 
     def snapshot(self, state: TaskState) -> Any:
         if WORLD in state.store:
