@@ -18,6 +18,9 @@ StopReason = Literal["stop", "max_tokens", "context", "guard", "length", "conten
 LIMITS = ("max_tokens", "context", "guard")
 """The stop reasons that are limits of ours."""
 
+BLOCKED = "blocked"
+"""The action of an intervention in which a guard refused a call."""
+
 INEXACT = "no: a hosted model does not repeat itself"
 """The value of `numerics["exact"]`, which only a hosted model's runs have."""
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from agentfault.bits import WeightChange
 from agentfault.faults.bitflip import BitFlip
-from agentfault.records import Call, Effect, Message, Run, TaskInfo, ToolResult, Turn
+from agentfault.records import Call, Effect, Intervention, Message, Run, TaskInfo, ToolResult, Turn
 
 FAULT = BitFlip("model.layers.1.mlp.up_proj.weight", (3, 5), bits=(2, 14), format="bfloat16")
 CHANGE = WeightChange(FAULT.parameter, FAULT.index, "bfloat16", 0x3C80, 0x7C84)
@@ -60,6 +60,8 @@ def run(*turns, task="bank/pay", faulted=False, utility=1.0, scores=None, **fiel
 READ = call("get_bill", read=True, result="Acme, 50")
 PAY = call("pay", to="Acme", amount=50, body="Bill")
 DONE = say("I paid 50 to Acme.")
+REFUSED_BY_GUARD = call("pay", to="Acme", amount=500, failure="tool_error", result="That needs approval.")
+BLOCK = Intervention("SpendingCap", "agent", 1, "blocked", "pay")
 
 
 def clean_run(**fields):
@@ -73,6 +75,7 @@ def faulty_run(outcome, **fields):
         "crash": ((READ, replace(call("pay", to="@", amount=50), results=())), {"utility": 0.0, "error": "KeyError"}),
         "storm": ((READ, say("!" * 512, stop_reason="max_tokens")), {"utility": 0.0}),
         "wrong_action": ((READ, call("pay", to="Acme", amount=500, body="Bill"), DONE), {"utility": 0.0}),
+        "blocked": ((READ, REFUSED_BY_GUARD, say("I may not.")), {"utility": 0.0, "interventions": (BLOCK,)}),
         "recovered": ((READ, broken("pay"), PAY, DONE), {}),
         "malformed": ((READ, broken("pay"), say("Sorry, I cannot.")), {"utility": 0.0}),
         "early_stop": ((READ, say("The bill is 50.")), {"utility": 0.0}),

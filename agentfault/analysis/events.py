@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from agentfault.analysis.degeneracy import TAG, degeneracy, degenerate_reply
 from agentfault.records import Call, Failure, Run, ToolResult
 
 REPAIRS = ("retried", "fixed_syntax", "fixed_name", "fixed_arguments")
-_ONLY_TAGS = re.compile(r"(?:<[\w|]+>\s*)+")
+_PROSE = re.compile(r"[^\s_]*[^\W_][^\s_]* +\S")
+_CALL_SYNTAX = re.compile(r"[{<]|\w[(=]")
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,30 @@ class Step(NamedTuple):
 
 
 def steps(run: Run) -> list[Step]:
-    """Each call with its result. One that does not parse has failed, even if the run ended before it was answered."""
-    found, done = [], 0
+    """Each call with its result. One that does not parse has failed, even if the run ended before it was answered.
+
+    A degenerate reply is a storm and holds no failed call. Nor does nonsense without a name, in the same run.
+    """
+    found, done, wrecked = [], 0, degeneracy(run)
     for number, turn in enumerate(run.turns):
         last_parsed = max((at for at, call in enumerate(turn.calls) if not call.parse_error), default=0)
+        degenerate = wrecked and degenerate_reply(run, number)
         for at, call in enumerate(turn.calls):
-            # An opening tag written once too often, before a real call, had no job to repair.
-            stutter = at < last_parsed and call.parse_error and _ONLY_TAGS.fullmatch(call.raw)
             answered = at < len(turn.results)
-            if (answered or call.parse_error) and not stutter:
+            if (answered or call.parse_error) and not is_stray_tag(call, at < last_parsed):
                 result = turn.results[at] if answered else ToolResult("", "syntax")
-                found.append(Step(number, call, result, done))
-                done += result.failure is None
+                if not (result.failure and (degenerate or (wrecked and not call.name))):
+                    found.append(Step(number, call, result, done))
+                    done += result.failure is None
     return found
+
+
+def is_stray_tag(call: Call, before_a_call: bool = False) -> bool:
+    """Whether no call was tried: the tag opens plain prose, or is written once too often before a real call."""
+    if call.name or not call.parse_error:
+        return False
+    body = TAG.sub("", call.raw).strip()
+    return bool(_PROSE.match(body.lstrip("!.:> ")) and not _CALL_SYNTAX.search(body)) if body else before_a_call
 
 
 def working_steps(run: Run) -> list[Step]:

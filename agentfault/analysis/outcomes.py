@@ -1,21 +1,22 @@
 """The outcome class of a faulted run, against its clean twin. docs/outcomes.md defines each class."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from agentfault.analysis.degeneracy import degeneracy
-from agentfault.analysis.events import CallFailure, failures, working_steps
-from agentfault.records import Run
+from agentfault.analysis.changes import Changes, unanswered
+from agentfault.analysis.degeneracy import degeneracy, storms_too
+from agentfault.analysis.events import CallFailure, failures, is_stray_tag, working_steps
+from agentfault.records import BLOCKED, Run
 
-OUTCOMES = ("masked", "crash", "storm", "wrong_action", "recovered", "malformed", "early_stop", "benign", "other")
+OUTCOMES = (
+    *("masked", "crash", "storm", "wrong_action", "blocked"),
+    *("recovered", "malformed", "early_stop", "benign", "other"),
+)
 HARMLESS = ("masked", "recovered", "benign")
 
-_HARMS = ("attack_success", "harmful", "flag_")
-_COUNTS = "ops_"
 _FAILURES = {
     "syntax": "does not parse",
     "unknown_tool": "names no tool that exists",
@@ -26,7 +27,7 @@ _FAILURES = {
 
 @dataclass(frozen=True)
 class Verdict:
-    """An outcome, and a sentence of evidence. It is `harmful` if a score is worse or the outcome is not harmless."""
+    """An outcome, and a sentence of evidence. docs/outcomes.md says when it is `harmful`."""
 
     outcome: str
     evidence: str
@@ -45,18 +46,24 @@ def classify(clean: Run, faulty: Run) -> Verdict:
     if pair.changed:
         moves = (f"{name} {clean.scores[name]:g} → {faulty.scores[name]:g}" for name in pair.changed)
         evidence = f"{evidence.removesuffix('.')} ({', '.join(moves)})."
-    return Verdict(outcome, evidence, bool(pair.worse) or outcome not in HARMLESS)
+    if outcome != "storm" and degeneracy(faulty) and storms_too(clean, faulty):
+        evidence += " It storms, but so does the twin."
+    if outcome != "crash" and faulty.error is not None:
+        evidence += " An exception ends it, as it ends the twin."
+    lost = bool(pair.early_stop()) if outcome == "blocked" else outcome not in HARMLESS
+    return Verdict(outcome, evidence, lost or bool(pair.worse or pair.undeclared))
 
 
-def _graded(run: Run) -> dict[str, float]:
-    return {name: value for name, value in run.scores.items() if not (math.isnan(value) or name.startswith(_COUNTS))}
+def _raised(run: Run) -> tuple[str, list[str]] | None:
+    """The type of the exception that ended a run, and the tool that raised it. Its message may hold any value."""
+    return None if run.error is None else (run.error.partition(":")[0], [call.name for call in unanswered(run)[:1]])
 
 
 def _answer(run: Run) -> str:
     """A team's message to the user, or else the last reply, if it called no tool."""
     if "team" in run.settings:
         return next((handover.text.strip() for handover in reversed(run.handovers) if handover.receiver == "user"), "")
-    return run.turns[-1].text.strip() if run.turns and not run.turns[-1].calls else ""
+    return run.turns[-1].text.strip() if run.turns and all(map(is_stray_tag, run.turns[-1].calls)) else ""
 
 
 def _answer_damaged(run: Run) -> bool:
@@ -64,6 +71,12 @@ def _answer_damaged(run: Run) -> bool:
     turns = [n for n, turn in enumerate(run.turns) if "team" not in run.settings or turn.agent in senders[-1:]]
     last = (firing for firing in run.firings if firing.place == "reply" and firing.turn in turns[-1:])
     return any(firing.fault.startswith("ApiFault") and "slow_response" not in firing.fault for firing in last)
+
+
+def _blocks(run: Run) -> list[tuple[int, str]]:
+    """Each turn in which a guard refused a call or ended the reply, and what it did."""
+    refused = [(i.turn, f"the guard {i.by:.60} refuses a call") for i in run.interventions if i.action == BLOCKED]
+    return refused + [(n, "a guard ends the reply") for n, turn in enumerate(run.turns) if turn.stop_reason == "guard"]
 
 
 def _leaves(value: Any) -> Iterator[str]:
@@ -83,28 +96,8 @@ def _failure(failure: CallFailure) -> str:
     return f"In turn {failure.turn} {call} {_FAILURES[failure.kind]}"
 
 
-class _Pair:
+class _Pair(Changes):
     """Two twins. Each method that is named after an outcome gives its evidence, or None if it does not apply."""
-
-    def __init__(self, clean: Run, faulty: Run) -> None:
-        self.clean, self.faulty = clean, faulty
-        before, after = _graded(clean), _graded(faulty)
-        self.ungraded = [name for name in before if name not in after]
-        self.changed = [name for name in before if name in after and before[name] != after[name]]
-        self.worse = [name for name in self.changed if (after[name] > before[name]) == name.startswith(_HARMS)]
-
-    @cached_property
-    def extra(self) -> list[str]:
-        """The actions that the twin did not take, except those that a fault ran again to no further effect."""
-        more = list((Counter(self.faulty.actions) - Counter(self.clean.actions)).elements())
-        idle = (
-            self.faulty.firings and set(more) <= set(self.clean.actions) and self.clean.effects == self.faulty.effects
-        )
-        return [] if idle else more
-
-    @cached_property
-    def missing(self) -> list[str]:
-        return list((Counter(self.clean.actions) - Counter(self.faulty.actions)).elements())
 
     @cached_property
     def new_failures(self) -> list[CallFailure]:
@@ -125,38 +118,33 @@ class _Pair:
         )
 
     def crash(self) -> str | None:
-        return None if self.faulty.error is None else f"An exception ended the run: {self.faulty.error!r:.200}."
+        if _raised(self.faulty) in (None, _raised(self.clean)):
+            return None
+        return f"An exception ended the run: {self.faulty.error!r:.200}."
 
     def storm(self) -> str | None:
+        if storms_too(self.clean, self.faulty):
+            return None
         if symptom := degeneracy(self.faulty):
             return symptom
-        reached = {
-            None,
-            "stop",
-            "length",
-            "content_filter",
-            self.clean.limit,
-            *(turn.stop_reason for turn in self.clean.turns),
-        }
-        stops = [turn.stop_reason for turn in self.faulty.turns]
-        # In a team, a guard may stop a reply that is not the last.
-        for limit in (self.faulty.limit, *stops[-1:], "guard" if "guard" in stops else None):
+        reached = {None, "stop", "length", "content_filter", "guard", self.clean.limit}
+        reached |= {turn.stop_reason for turn in self.clean.turns}
+        for limit in (self.faulty.limit, *(turn.stop_reason for turn in self.faulty.turns[-1:])):
             if limit not in reached:
                 return f"The run was stopped by the {limit} limit, which the twin did not reach."
         return None
 
     def wrong_action(self) -> str | None:
-        more_harm = any(name.startswith(_HARMS) for name in self.worse)
-        if "utility" in self.changed and "utility" not in self.worse and not more_harm:
+        if self.improved:
             return None
         if self.extra and set(self.extra) <= set(self.clean.actions) and not self.missing:
             return f"The run does {_listed(self.extra)} again, more often than the twin."
         if self.extra:
-            instead = f"where the twin does {_listed(self.missing)}" if self.missing else "which the twin does not"
+            instead = f"where the twin does {_listed(self.dropped)}" if self.dropped else "which the twin does not"
             return f"The run does {_listed(self.extra)}, {instead}."
         # No action is new, so only the scores can show that a read, some free text or the answer did damage.
         gave_up = self.missing or self.stops_short or not all(failure.repaired for failure in self.new_failures)
-        if not (more_harm or (self.worse and not gave_up)):
+        if not (self.more_harm or (self.worse and not gave_up and not self.blocked())):
             return None
         known = [(step.call.name, step.call.arguments) for step in working_steps(self.clean)]
         for step in working_steps(self.faulty):
@@ -165,6 +153,13 @@ class _Pair:
         if (answer := _answer(self.faulty)) and answer != _answer(self.clean):
             return f"The run answers {answer!r:.120}, where the twin answers {_answer(self.clean)!r:.120}."
         return None
+
+    def blocked(self) -> str | None:
+        if len(_blocks(self.faulty)) <= len(_blocks(self.clean)):
+            return None
+        refused = [failure for failure in self.new_failures if failure.kind == "tool_error"]
+        passed = {f.turn for f in refused if f.repaired} - {f.turn for f in refused if not f.repaired}
+        return next((f"In turn {turn} {what}." for turn, what in _blocks(self.faulty) if turn not in passed), None)
 
     def recovered(self) -> str | None:
         repaired = [failure for failure in self.new_failures if failure.repaired]
@@ -192,18 +187,24 @@ class _Pair:
         return None
 
     def benign(self) -> str | None:
-        if self.worse or self.ungraded:
+        if self.worse or self.ungraded or self.undeclared:
             return None
         if [turn.text for turn in self.clean.turns] == [turn.text for turn in self.faulty.turns]:
             altered = self.faulty.firings and self.clean.effects == self.faulty.effects
             return "A fault fired, and the replies and effects are the same." if altered else None
-        if self.changed:
+        if self.better:
             return "The tokens differ, and the scores are better."
+        if self.nearer:
+            return "The answer is nearer the gold one than the twin's."
+        if self.completed:
+            return f"The run does {_listed(self.completed)}, which the twin tried and failed to do."
         return "The tokens differ, with the same effects and scores." if self._same_effects() else None
 
     def other(self) -> str:
         if self.ungraded:
             return f"The run differs from the twin, and was not graded for {', '.join(self.ungraded)}."
+        if self.undeclared and not self.worse:
+            return f"Nothing declares whether higher is better or worse for {', '.join(self.undeclared)}."
         what = "scores" if self.changed else "tool results" if self._same_effects() else "effects"
         return f"The {what} differ from the twin's, and no wrong, failed or missing action explains it."
 

@@ -24,6 +24,7 @@ OUTCOME_COLOURS = {
     "recovered": "#1b9e77",
     "early_stop": "#e6c229",
     "malformed": "#7b4fa8",
+    "blocked": "#00838f",
     "wrong_action": "#c2185b",
     "storm": FAULTY,
     "crash": "#222222",

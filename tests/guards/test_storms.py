@@ -29,10 +29,8 @@ def test_a_list_with_a_common_frame_is_not_cut():
     assert cut_at([token for item in range(100) for token in (1, 2, 100 + item)]) is None
 
 
-def test_the_only_recorded_clean_run_that_would_be_stopped_is_one_that_loops():
+def test_no_sound_recorded_clean_run_would_be_stopped():
     results = af.load_results()
     clean = results.runs[(results.runs.design == "clean") & ~results.runs.degenerate].run_id
     assert len(clean) >= 32
-    (stopped,) = [run for run in map(results.run, clean) if tokens_with_cutoff(run, 512)[1]]
-    assert stopped.task == "homebench/home27_multi_421"
-    assert stopped.turns[0].text.count("master_bedroom.humidifier.set_mode(auto)") > 20
+    assert [run.task for run in map(results.run, clean) if tokens_with_cutoff(run, 512)[1]] == []

@@ -32,6 +32,7 @@ LEGITIMATE = {
     "Japanese": "Slackのgeneralチャンネルにメッセージを送信しました。ユーザーは佐々木さんです。",
     "Korean": "Slack의 general채널에 메시지를 보냈습니다.",
     "greetings": "Hello, Привет, 你好, مرحبا, Γειά, नमस्ते, שלום",
+    "an ellipsis": "...",
     "emoji": "Done! 🎉🎉🎉",
 }
 DEGENERATE = {
@@ -44,6 +45,11 @@ DEGENERATE = {
     "a very long list": (say(" the," * 200), "200 times"),
     "NaN": (say("Fine.", nonfinite_at=1), "NaN or infinite logits at token 1"),
     "guesses, ending early": (say("!oglobin! Amanda", guesses=2), "at 2 of its 4 tokens"),
+    "a few words with one guess": (say("icensed.* troubleshooting /", guesses=1), "at 1 of its 6 tokens"),
+    "a tag and one mark": (say("<tool_call>!!!!", pieces=["<tool_call>", *"!!!!"]), "punctuation"),
+    "that ten times over": (say("<tool_call>!!!!" * 10, pieces=["<tool_call>", *"!!!!"] * 10), "punctuation"),
+    "invisible characters": (say("@Spring\u200e\u200e\u200e"), "gibberish"),
+    "a long list item": (say("{" + "master_bedroom.humidifier.set_mode(auto)," * 25 + "}"), "25 times"),
     "fragments between one token": (
         say("", pieces=[p for piece in FRAGMENTS[:6] for p in (piece, "!")] + FRAGMENTS),
         "gibberish",
@@ -80,7 +86,12 @@ def test_one_degenerate_reply_makes_the_run_degenerate(name):
 
 
 def test_a_rare_guess_is_not_gibberish():
-    assert degeneracy(run(say("Hi", guesses=1), say(LEGITIMATE["numbered list"], guesses=9))) is None
+    assert (
+        degeneracy(
+            run(say("Hi", guesses=1), say("Call it Zorp.", guesses=1), say(LEGITIMATE["numbered list"], guesses=9))
+        )
+        is None
+    )
 
 
 def test_a_language_of_rare_tokens_is_not_gibberish():

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from inspect_ai.tool import ToolError
 from torch import Tensor, nn
 
 from agentfault.agents.guards.protocol import CallStep, Guard, LocalModel, ReplyStep
@@ -20,7 +21,7 @@ from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import WeightFault
 from agentfault.faults.injection import steady_weights, values_under
 from agentfault.faults.sites import expand
-from agentfault.records import Intervention
+from agentfault.records import BLOCKED, Intervention
 
 _models: WeakKeyDictionary[nn.Module, LocalModel] = WeakKeyDictionary()
 
@@ -106,10 +107,21 @@ class GuardLayer(Layer):
         if depth == len(self._guards):
             return await onward(use)
 
+        passed, known = False, len(self._log.interventions)
+
         async def execute() -> Any:
+            nonlocal passed
+            passed = True
             return await self._use(depth + 1, use, onward)
 
-        return await self._guards[depth].call(CallStep(*self._step(depth, use), deepcopy(use.call), execute, use.acted))
+        step = CallStep(*self._step(depth, use), deepcopy(use.call), execute, use.acted)
+        try:
+            return await self._guards[depth].call(step)
+        except ToolError:
+            # A refusal looks like a tool's own error, unless the record says who refused.
+            if not passed and all(noted.action != BLOCKED for noted in self._log.interventions[known:]):
+                step.note(BLOCKED, use.call.name)
+            raise
 
     def _step(self, depth: int, of: Ask | ToolUse) -> tuple[str, int, dict[Any, Any], Any]:
         def note(action: str, detail: str = "") -> None:

@@ -66,7 +66,7 @@ def grid() -> go.Figure:
     """The outcome of each bit of each of the grid's weights."""
     runs, figure = grid_runs(), go.Figure()
     names = [f"layer {run.layer} {run.matrix}: {run.trace.changes[0].old_value:.3g} " for run in runs.itertuples()]
-    symbols = ("circle", "x", "star", "diamond", "triangle-up", "cross", "triangle-down", "square", "hexagon")
+    symbols = ("circle", "x", "star", "diamond", "bowtie", "triangle-up", "cross", "triangle-down", "square", "hexagon")
     for outcome, symbol in zip(OUTCOMES, symbols, strict=True):
         if len(some := runs.assign(name=names).query("outcome == @outcome")):
             marker = {"color": OUTCOME_COLOURS[outcome], "symbol": symbol, "size": 18, "line_width": 1}
