@@ -50,13 +50,16 @@ def finite_number(name: str, value: object, low: float = 0, high: float = math.i
 
 def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:
     """Make a misspelt keyword of `function` name the nearest one that it has."""
-    known = [p.name for p in inspect.signature(function).parameters.values() if p.kind is not p.VAR_POSITIONAL]
+    parameters = inspect.signature(function).parameters.values()
+    named = (p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    known = [name for name in named if name not in ("self", "cls")]
 
     @wraps(function)
     def checked(*args: Any, **keywords: Any) -> R:
         for keyword in keywords:
             if keyword not in known:
-                raise TypeError(f"{function.__name__}() has no keyword {keyword!r}. {nearest(keyword, known)}")
+                name = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
+                raise TypeError(f"{name}() has no keyword {keyword!r}. {nearest(keyword, known)}")
         return function(*args, **keywords)
 
     return checked

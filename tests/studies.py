@@ -10,6 +10,7 @@ from tests.builders import FAULT, clean_run, faulty_run
 
 class StudyBuilder:
     def __init__(self, folder, **shares):
+        """Each share is a number, or all that the store declares of that stratum."""
         self.folder, self.shares, self.added = folder, shares, []
 
     def clean(self, run):
@@ -40,7 +41,9 @@ class StudyBuilder:
 
     def write(self):
         with StoreWriter(self.folder) as writer:
-            strata = {name: {"share": share} for name, share in self.shares.items()}
+            strata = {
+                name: share if isinstance(share, dict) else {"share": share} for name, share in self.shares.items()
+            }
             writer.declare({"model": {"model": "hand-built"}, "strata": strata})
             for run_id, run, place in self.added:
                 writer.add(run_id, run, **place)

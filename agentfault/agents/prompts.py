@@ -20,9 +20,9 @@ from agentfault.tasks.registry import resolve_tasks
 def rebuild_prompt(run: Run) -> tuple[int, ...]:
     """The tokens of the run's first prompt. This loads the model's tokenizer, and none of its weights."""
     (case,) = resolve_tasks(run.task)
-    name = run.numerics["model"]
+    name, revision = run.numerics["model"], run.numerics.get("revision") or None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=run.numerics.get("revision") or None)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(
             f"The prompt cannot be rebuilt, since the tokenizer of {name!r} does not load. "

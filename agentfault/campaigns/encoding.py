@@ -1,47 +1,37 @@
 """A `Run` as one stored record, and back. A faulted run keeps only what differs from its twin."""
 
 import hashlib
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, fields, replace
+from dataclasses import MISSING, Field, fields, is_dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from agentfault.bits import WeightChange
 from agentfault.campaigns.jsonl import dumps, pack, unpack
+from agentfault.campaigns.schema import DETAIL, LINE, SETTINGS
 from agentfault.faults.base import Fault
 from agentfault.faults.kinds import kind_named
-from agentfault.records import (
-    Call,
-    Candidates,
-    Effect,
-    Firing,
-    Handover,
-    Intervention,
-    Message,
-    Run,
-    TaskInfo,
-    ToolResult,
-    Turn,
-    common_length,
-)
+from agentfault.records import Candidates, Firing, Run, Turn, common_length
 
 Record = dict[str, Any]
 
 _PACKED = ("token_ids", "pieces", "top", "prompt")
 _ALWAYS = ("task", "scores")
-_LOGS = {"firings": Firing, "handovers": Handover, "interventions": Intervention}
+_OWN = ("turns", "faults", "fired", "changes", "seconds")
+_EVEN_AT_DEFAULT = ("opening", "effects", "actions", "limit", "error")
+"""Format 1 wrote these always. A twin's other fields are left out at their default, so a new one changes no id."""
 
 
 def encode(run: Run, twin: Run | None) -> Record:
-    record = _run_fields(run)
-    if twin is not None:
-        empty: Record = {name: [] for name in _LOGS}
-        record, inherited = empty | record, empty | _run_fields(twin)
-        record = {k: v for k, v in record.items() if k in _ALWAYS or dumps(v) != dumps(inherited[k])}
+    if twin is None:
+        record = _twin_fields(run)
+    else:
+        inherited = _run_fields(twin)
+        record = {k: v for k, v in _run_fields(run).items() if k in _ALWAYS or dumps(v) != dumps(inherited[k])}
     if run.faults:
-        record["faults"] = [_fault_fields(fault) for fault in run.faults]
+        record["faults"] = [fault_fields(fault) for fault in run.faults]
     if run.fired != run.faults:
-        record["fired"] = [_fault_fields(fault) for fault in run.fired]
+        record["fired"] = [fault_fields(fault) for fault in run.fired]
     if run.faults and run.seconds is not None:
         record["seconds"] = run.seconds
     if run.changes:
@@ -60,32 +50,47 @@ def encode(run: Run, twin: Run | None) -> Record:
 def fingerprint(twin: Run) -> str:
     """A hash of all that a faulted run can inherit from `twin`."""
     turns = [[_turn_fields(turn), list(turn.token_ids), list(turn.pieces)] for turn in twin.turns]
-    return hashlib.sha256(dumps([_run_fields(twin), turns]).encode()).hexdigest()[:10]
+    return hashlib.sha256(dumps([_twin_fields(twin), turns]).encode()).hexdigest()[:10]
+
+
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
 
 
 def _fields(value: Any, leave: Sequence[str] = ()) -> Record:
     """A dataclass's fields, without those that hold their default."""
     kept = ((field, getattr(value, field.name)) for field in fields(value) if field.name not in leave)
-    return {field.name: item for field, item in kept if field.default is MISSING or item != field.default}
+    return {field.name: item for field, item in kept if item != _default(field)}
 
 
-def _fault_fields(fault: Fault) -> Record:
+def fault_fields(fault: Fault) -> Record:
+    """Refuses a class of the user's own, without whose code the study would not open."""
+    kind = type(fault)
+    if not kind.__module__.startswith("agentfault."):
+        raise TypeError(
+            f"A study cannot store a {kind.__name__}, since it must open without your code. Give it a built-in "
+            "fault, such as BitFlip(**fault.arguments())."
+        )
     arguments = {name: list(v) if isinstance(v, tuple) else v for name, v in fault.arguments().items()}
-    return {"kind": type(fault).__name__, **arguments}
+    return {"kind": kind.__name__, **arguments}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return _fields(value) if is_dataclass(value) else value
 
 
 def _run_fields(run: Run) -> Record:
-    """The fields that a faulted run may inherit. Empty logs are left out, as in format 1, so a twin keeps its id."""
+    """The fields that a faulted run may inherit."""
     if run.info.withheld:
-        run = replace(run, firings=tuple(map(_without_prompt, run.firings)))
-    own = ("turns", "faults", "fired", "changes", "seconds", *_LOGS)
-    return {field.name: getattr(run, field.name) for field in fields(run) if field.name not in own} | {
-        "info": _fields(run.info),
-        "opening": [] if run.info.withheld else [_fields(message) for message in run.opening],
-        "effects": [_fields(effect) for effect in run.effects],
-        "actions": list(run.actions),
-        **{name: [_fields(entry) for entry in log] for name in _LOGS if (log := getattr(run, name))},
-    }
+        run = replace(run, opening=(), firings=tuple(map(_without_prompt, run.firings)))
+    return {field.name: _plain(getattr(run, field.name)) for field in fields(run) if field.name not in _OWN}
+
+
+def _twin_fields(run: Run) -> Record:
+    stated = {*_fields(run, leave=_OWN), *_EVEN_AT_DEFAULT}
+    return {name: value for name, value in _run_fields(run).items() if name in stated}
 
 
 def _without_prompt(firing: Firing) -> Firing:
@@ -125,34 +130,32 @@ def _kept_top(run: Run, twin: Run | None) -> Record:
     }
 
 
+def typed(record: Record) -> Record:
+    """A line's JSON as values of the types that `Run` declares."""
+    tokens = iter(unpack(record["tokens"]) if "tokens" in record else ())
+    turns = [turn and turn | dict(zip(("token_ids", "pieces"), next(tokens), strict=True)) for turn in record["turns"]]
+    line = LINE.validate_python({name: value for name, value in record.items() if name != "tokens"} | {"turns": turns})
+    if "settings" in line:
+        SETTINGS.validate_python(line["settings"], strict=True)
+    return line | {name: _faults(line[name]) for name in ("faults", "fired") if name in line}
+
+
 class Decoded:
-    """The run of one record. Its prompts and likeliest tokens are unpacked when first asked for."""
+    """The run of one typed line. Its prompts and likeliest tokens are unpacked when first asked for."""
 
     run: Run
 
-    def __init__(self, record: Record, twin: "Decoded | None") -> None:
-        self._twin = twin
-        self._packed = record.get("detail")
-        values = {name: _READERS[name](v) if name in _READERS else v for name, v in record.items() if name in _OF_RUN}
+    def __init__(self, line: Record, twin: "Decoded | None") -> None:
+        self._twin, self._packed, self._run_id = twin, line.get("detail"), line["run_id"]
+        values = {name: value for name, value in line.items() if name in _OF_RUN}
         values.setdefault("fired", values.get("faults", ()))
-        tokens = iter(unpack(record["tokens"]) if "tokens" in record else ())
-        values["turns"] = tuple(
-            twin._shared_turns[i] if twin and turn is None else self._turn(i, turn, *next(tokens))
-            for i, turn in enumerate(record["turns"])
-        )
+        shared = twin._shared_turns if twin else []
+        values["turns"] = tuple(self._own(i, turn) if turn else shared[i] for i, turn in enumerate(line["turns"]))
         self.run = Run(**(vars(twin.run) | values if twin else values))
 
-    def _turn(self, i: int, turn: Record, token_ids: list[int], pieces: list[str]) -> Turn:
-        calls = tuple(Call(**call) for call in turn["calls"])
-        results = tuple(ToolResult(**result) for result in turn["results"])
-        plain: Record = turn | {"calls": calls, "results": results}
-        return Turn(
-            **plain,
-            token_ids=tuple(token_ids),
-            pieces=tuple(pieces),
-            top=_Top(self, i),
-            prompt=partial(self._prompt, i),
-        )
+    def _own(self, i: int, turn: Turn) -> Turn:
+        vars(turn).update(top=_Top(self, i), prompt=partial(self._prompt, i))
+        return turn
 
     @cached_property
     def _shared_turns(self) -> list[Turn]:
@@ -160,8 +163,11 @@ class Decoded:
         return [replace(turn, top={}) for turn in self.run.turns]
 
     @cached_property
-    def detail(self) -> Record:
-        return unpack(self._packed) if self._packed else {"prompts": {}, "top": {}}
+    def detail(self) -> Mapping[str, Any]:
+        try:
+            return DETAIL.validate_python(unpack(self._packed) if self._packed else {"prompts": {}, "top": {}})
+        except (ValueError, TypeError, RecursionError, zlib.error):
+            raise ValueError(f"The stored `detail` of {self._run_id!r} is damaged. Restore it from a copy.") from None
 
     def _prompt(self, turn: int) -> tuple[int, ...]:
         if self.run.info.withheld:
@@ -169,7 +175,7 @@ class Decoded:
 
             return rebuild_prompt(self.run)
         deltas = []
-        while (delta := self.detail["prompts"].get(str(turn))) is not None:
+        while (delta := self.detail["prompts"].get(turn)) is not None:
             deltas.append(delta)
             turn -= 1
         prompt = self._twin._prompt(turn) if self._twin and turn >= 0 else ()
@@ -184,7 +190,7 @@ class _Top(Mapping[int, Candidates]):
 
     @cached_property
     def _items(self) -> dict[int, Candidates]:
-        columns = self._owner.detail["top"].get(str(self._turn), ())
+        columns = self._owner.detail["top"].get(self._turn, ())
         return {at: tuple(zip(texts, chances, strict=True)) for at, texts, chances in zip(*columns, strict=True)}
 
     def __getitem__(self, position: int) -> Candidates:
@@ -204,18 +210,4 @@ def _faults(records: list[Record]) -> tuple[Fault, ...]:
     return tuple(kind_named(r["kind"])(**{name: v for name, v in r.items() if name != "kind"}) for r in records)
 
 
-def _entries(kind: type, records: list[Record]) -> tuple[Any, ...]:
-    return tuple(kind(**record) for record in records)
-
-
 _OF_RUN = {field.name for field in fields(Run)}
-_READERS: Record = {
-    "info": lambda info: TaskInfo(**info),
-    "faults": _faults,
-    "fired": _faults,
-    "changes": lambda changes: tuple(WeightChange(**c | {"index": tuple(c["index"])}) for c in changes),
-    "opening": lambda messages: tuple(Message(**message) for message in messages),
-    "effects": lambda effects: tuple(Effect(**effect) for effect in effects),
-    "actions": tuple,
-    **{name: partial(_entries, kind) for name, kind in _LOGS.items()},
-}

@@ -29,5 +29,5 @@ def read_parts(folder: Path) -> dict[str, Stored]:
             replace(entry, run_id=f"{name}:{entry.run_id}", twin_id=entry.twin_id and f"{name}:{entry.twin_id}")
             for entry in stored.entries
         ]
-        parts[name] = Stored(stored.header, entries)
+        parts[name] = replace(stored, entries=entries, prefix=f"{name}:")
     return parts

@@ -15,6 +15,7 @@ from agentfault.agents.teams.aims import aim
 from agentfault.bits import get_format
 from agentfault.campaigns.conditions import drawer
 from agentfault.campaigns.designs import Condition, Design, Placebo, Stratum, Sweep
+from agentfault.campaigns.encoding import fault_fields
 from agentfault.campaigns.strata import Strata
 from agentfault.errors import whole_number
 from agentfault.faults.base import Fault
@@ -78,6 +79,8 @@ class Designs:
                     f"faults cannot hold {item!r:.200}. Give a count, a fault, a tuple of faults that act together, "
                     "a Stratum, a Condition, a sweep() or a placebo(), or one flat list of these."
                 )
+        for fault in (fault for faults in self.replay for fault in faults):
+            fault_fields(fault)
         if len(fresh) > 1 or len(placebos) > 1:
             raise ValueError("faults may have one count and one placebo(). For more runs, raise their numbers.")
         for kinds, named in (("strata", self.strata), ("conditions", self.conditions)):
@@ -179,6 +182,27 @@ class Plan:
     @property
     def size(self) -> int:
         return len(self.cases) * sum(self.runs_a_task.values())
+
+    def series(self) -> dict[str, int]:
+        """The length of each series of a task's runs, by the middle of their ids."""
+        designs = self.designs
+        lengths = {
+            "clean": self.clean_runs,
+            "guarded": int(bool(self.settings.guards)),
+            **{f"replay:{digest(faults)[:12]}": 1 for faults in self._replay},
+            "fresh": designs.fresh,
+            **{f"stratum:{stratum.name}": stratum.n for stratum in designs.strata},
+            **{f"condition:{condition.name}": condition.n for condition in designs.conditions},
+            **{f"sweep:{parameter}:{bit}": n for (parameter, bit), n in self._cells.items()},
+            "placebo": designs.placebo,
+        }
+        return {series: n for series, n in lengths.items() if n}
+
+    def definition(self, task: str) -> dict[str, str]:
+        """A digest of each part of a task that may not change within one study."""
+        case = self.cases[task]
+        prefix = self.settings.reply_prefix if case.reply_prefix is None else case.reply_prefix
+        return case.definition() | {"reply_prefix": digest(prefix)[:8]}
 
     def own_tasks(self) -> list[str]:
         """The tasks that the user built, which their names would not bring back elsewhere."""

@@ -1,23 +1,27 @@
 """A stored study, or a folder of them, opened for reading. Needs neither torch nor Inspect."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
+from operator import methodcaller
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from agentfault.analysis.rows import COLUMNS, SCORE, row
 from agentfault.analysis.tables import cost, rates, recovery, scores
 from agentfault.analysis.tables.pairs import By, Study, stack
-from agentfault.campaigns.designs import Names, Numbers
-from agentfault.campaigns.narrowing import listed, narrowed
+from agentfault.analysis.tables.reach import Choice
+from agentfault.campaigns.narrowing import choices, narrowed
 from agentfault.campaigns.parts import read_parts, recorded_folder
-from agentfault.campaigns.store import HEADER, Stored, read_store
+from agentfault.campaigns.store import BOOKKEEPING, HEADER, Stored, read_header, read_store
+from agentfault.campaigns.writing import StoreWriter, check_twin_stays
 from agentfault.errors import checks_keywords, unknown
+from agentfault.faults.filters import Names, Numbers, listed
 from agentfault.records import Message, Run
 from agentfault.tasks.homebench.data import gold_and_prompt
 from agentfault.views import markup
@@ -26,7 +30,8 @@ if TYPE_CHECKING:
     from agentfault.analysis.tracing import Trace
     from agentfault.engine.model import Model
 
-_PLACE = {"run_id": "str", "twin_id": "str", "design": "str", "stratum": "str", "condition": "str", "weight": "float64"}
+_PLACE = dict.fromkeys(["run_id", "twin_id", "design", "stratum", "condition"], "str")
+_PLACE |= {"weight": "float64", "in_rates": "bool"}
 
 
 @checks_keywords
@@ -59,10 +64,13 @@ class Results:
     """
 
     def __init__(self, folder: Path, stored: Stored | Mapping[str, Stored]) -> None:
-        self.folder = folder
+        self.folder = self._opened = folder
         self._in_parts = not isinstance(stored, Stored)
-        parts = {"": stored} if isinstance(stored, Stored) else stored
-        self.provenance = stored.header if isinstance(stored, Stored) else {p: s.header for p, s in stored.items()}
+        self._stores = parts = {"": stored} if isinstance(stored, Stored) else dict(stored)
+        headers = {p: {k: v for k, v in s.header.items() if k not in BOOKKEEPING} for p, s in parts.items()}
+        self.provenance: dict[str, Any] = headers if self._in_parts else headers[""]
+        self._steps: tuple[methodcaller, ...] = ()
+        self._choices: list[Choice] = []
         self._entries = {entry.run_id: entry for part in parts.values() for entry in part.entries}
         self._weighted: set[str] = set()
         self._if_fired = {
@@ -85,11 +93,48 @@ class Results:
         """Each part as a study of its own, with the same run ids. A lone study is one part, named as its folder is."""
         if not self._in_parts:
             return {self.folder.resolve().name if self.folder.is_dir() else "unsaved": self}
-        parts = {}
-        for name, header in self.provenance.items():
-            part = parts[name] = self._with(self.runs[self.runs["part"] == name])
-            part.folder, part.provenance, part._in_parts = self.folder / name, header, False
-        return parts
+        return {name: self._part(name) for name in self.provenance}
+
+    def _part(self, name: str) -> "Results":
+        part = self._with(self.runs[self.runs["part"] == name], methodcaller("_part", name))
+        part.folder, part.provenance, part._in_parts = self.folder / name, self.provenance[name], False
+        part._stores = {"": self._stores[name]}
+        return part
+
+    @property
+    def unfinished(self) -> str:
+        """Such as "Unfinished: 20 of 41 runs". It is empty if every planned run is there."""
+        stores = self._stores.items()
+        return "; ".join(s.unfinished + (f" in {name}" if name else "") for name, s in stores if s.unfinished)
+
+    def reopen(self) -> "Results":
+        """The folder as it is now, held out and narrowed as this selection was."""
+        found = load_results(self._opened)
+        for step in self._steps:
+            found = step(found)
+        return found
+
+    def discard(self, run_ids: str | Iterable[str]) -> "Results":
+        """Delete these runs from the folder, and return what is left. The same campaign then records them again.
+
+            results.discard(results.runs.query("top_bit == 14").run_id)
+
+        A twin goes only with all of its faulted runs. If this is interrupted, each run is either kept or gone.
+        """
+        chosen = set(listed(run_ids))
+        for run_id in chosen:
+            self._stored(run_id)
+        stores = [(s, chosen & {entry.run_id for entry in s.entries}) for s in self._stores.values()]
+        if outside := chosen.difference(*(ids for _, ids in stores)):
+            raise ValueError(f"{min(outside)!r} belongs to another part than those selected.")
+        for entry in self._entries.values():
+            check_twin_stays(entry, chosen)
+        for store, ids in stores:
+            if ids:
+                read_header(store.folder)
+                with StoreWriter(store.folder) as writer:
+                    writer.discard({run_id.removeprefix(store.prefix) for run_id in ids})
+        return load_results(self._opened)
 
     def run(self, run_id: str) -> Run:
         """The stored run, with its transcript. What is withheld is filled in if the data is at hand."""
@@ -131,7 +176,8 @@ class Results:
         for task in named:
             if task not in units:
                 raise unknown("task", task, units)
-        return self._with(self.runs[~self.runs["unit"].isin([units[task] for task in named])])
+        kept = ~self.runs["unit"].isin([units[task] for task in named])
+        return self._with(self.runs[kept], methodcaller("hold_out", named))
 
     @checks_keywords
     def narrow(
@@ -148,24 +194,28 @@ class Results:
             results.narrow(part="rare", module="q_proj", layer=range(14), bit=14).outcomes()
 
         Each keyword takes one value or several. Runs keep their weights, so `weighted` rows give the rate among the
-        uniform draws that match.
+        uniform draws that match. There are none unless every stratum that has such faults has a run among them.
         """
         parts = self.parts
         names = list(parts) if part is None else listed(part)
         for name in names:
             if name not in parts:
                 raise unknown("part", name, parts)
-        kept = narrowed(self.runs, suite=suite, layer=layer, module=module, bit=bit)
-        found = self._with(kept[kept["part"].isin(names)] if self._in_parts else kept)
+        chosen = choices(self.runs, suite=suite, layer=layer, module=module, bit=bit)
+        kept = narrowed(self.runs, chosen)
+        step = methodcaller("narrow", part=None if part is None else names, **dict(chosen))
+        found = self._with(kept[kept["part"].isin(names)] if self._in_parts else kept, step)
         if self._in_parts:
             found.provenance = {name: header for name, header in self.provenance.items() if name in names}
-        weighted = (parts[name]._study().design("weighted") for name in names if parts[name].provenance.get("strata"))
+            found._stores = {name: self._stores[name] for name in found.provenance}
+        weighted = (parts[name]._study().weighted() for name in names if parts[name].provenance.get("strata"))
         found._weighted = {run_id for pairs in weighted for run_id in pairs.study.runs["run_id"].iloc[pairs.rows]}
+        found._choices = [*self._choices, *chosen]
         return found
 
-    def _with(self, runs: pd.DataFrame) -> "Results":
+    def _with(self, runs: pd.DataFrame, *steps: methodcaller) -> "Results":
         found = copy(self)
-        found.runs = runs.reset_index(drop=True)
+        found.runs, found._steps = runs.reset_index(drop=True), (*self._steps, *steps)
         return found
 
     @checks_keywords
@@ -210,20 +260,27 @@ class Results:
         return self._table(lambda study: scores.scores(study, by, pool_suites))
 
     def _table(self, table: Callable[[Study], pd.DataFrame]) -> pd.DataFrame:
+        self._warn_if_unfinished()
         if not self._in_parts:
             return table(self._study())
         # With no part yet, the table of no runs still gives the columns.
         return stack({name: table(part._study()) for name, part in self.parts.items() or [("", self)]})
 
+    def _warn_if_unfinished(self) -> None:
+        if self.unfinished:
+            warnings.warn(markup.printable(f"{self.unfinished}. {markup.UNFINISHED}"), stacklevel=5)
+
     def _study(self) -> Study:
-        shares = {name: stratum["share"] for name, stratum in self.provenance.get("strata", {}).items()}
-        return Study(self.runs, shares, self._weighted, self._if_fired)
+        return Study(
+            self.runs, {} if self._in_parts else self.provenance, self._choices, self._weighted, self._if_fired
+        )
 
     def _summary(self) -> dict[str, str]:
         def counted(column: str) -> str:
             return ", ".join(f"{n:,} {name}" for name, n in self.runs[column].value_counts().items()) or "none"
 
         summary = {
+            "state": self.unfinished and f"{self.unfinished}. {markup.UNFINISHED}",
             "folder": str(self.folder),
             "parts": counted("part") if self._in_parts else "",
             "model": ", ".join(sorted({str(self._stored(i).numerics.get("model")) for i in self.runs["run_id"]})),

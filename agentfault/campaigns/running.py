@@ -86,7 +86,7 @@ def run_campaign(
             source = check_portable(subject.source, plan)
             stack.enter_context(connected(address))
         folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out).expanduser()
-        with recording(folder, plan, show=progress) as recorder:
+        with recording(folder, plan, show=progress, kept=out is not None) as recorder:
             if address is None:
                 recorder.run_here(subject)
             else:

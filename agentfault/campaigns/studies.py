@@ -8,7 +8,6 @@ from agentfault.campaigns.cluster import check_portable, connected, run_on_clust
 from agentfault.campaigns.outline import Outline, outline
 from agentfault.campaigns.plan import Designs, Plan, check_size
 from agentfault.campaigns.recording import Progress, recording
-from agentfault.campaigns.store import HEADER, read_header
 from agentfault.campaigns.study_keys import Study
 from agentfault.campaigns.study_tasks import study_cases
 from agentfault.engine.loading import load_model
@@ -31,8 +30,7 @@ def prepare(study: Study, limit: int | None = None) -> tuple[Outline | None, Pro
     )
     if study.address is not None:
         check_portable(study.model.source() if model else None, plan)
-    folder = Path(str(study.out))
-    return model, Progress(folder, read_header(folder) if (folder / HEADER).exists() else None, plan)
+    return model, Progress(Path(str(study.out)), plan)
 
 
 def run_study(study: Study, progress: Progress) -> None:

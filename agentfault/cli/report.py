@@ -28,11 +28,14 @@ def report(args: argparse.Namespace) -> None:
     results = load_results(args.folder)
     out = (args.out or results.folder / "report").expanduser()
     page = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
+    for folder in page.absolute().parents:
+        if folder.is_file():
+            raise ValueError(f"{folder} is a file. Give --out a folder, or a name that ends in .html.")
     if "part" not in results.runs:
         print(printable(f"Wrote {page}, and {len(_write(results, page))} CSV files beside it."))
         return
     parts = {name: _write(part, page.parent / name / "report.html") for name, part in results.parts.items()}
-    page.write_text(index_html(results.folder.resolve().name, parts), encoding="utf-8")
+    page.write_text(index_html(results.folder.resolve().name, parts, results.unfinished), encoding="utf-8")
     print(printable(f"Wrote {page}, and beside it a folder for each of {len(parts)} parts."))
 
 
@@ -55,8 +58,14 @@ def _write(results: "Results", page: Path) -> "dict[str, pd.DataFrame]":
     }
     if len(matrix := judge(results)):
         tables["expectations"] = matrix
-    page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(report_html(results.folder.resolve().name, results.provenance, tables), encoding="utf-8")
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.touch()
+    except OSError as error:
+        raise ValueError(f"Cannot write {page.absolute()}: {error.strerror}. Name another place with --out.") from None
+    page.write_text(
+        report_html(results.folder.resolve().name, results.provenance, tables, results.unfinished), encoding="utf-8"
+    )
     for name, table in tables.items():
         write_csv(table, page.with_name(f"{name}.csv"))
     return tables

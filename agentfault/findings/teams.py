@@ -57,6 +57,7 @@ class TeamComparison:
     """
 
     def __init__(self, results: Results, judge: Any) -> None:
+        results._warn_if_unfinished()
         runs = results.runs
         runs = runs.assign(
             team=runs["team"].replace("", _ALONE),
@@ -67,7 +68,9 @@ class TeamComparison:
         self.clean = clean.assign(shared=passes == clean.groupby("model")["team"].transform("nunique"))
         self.tasks = self.clean.loc[self.clean["shared"], ["model", "task"]].drop_duplicates(ignore_index=True)
         faulted = runs[runs["twin_id"].isin(runs.loc[runs["success"].fillna(False), "run_id"])]
-        faulted = faulted[faulted["fault"].notna() & (faulted["design"] != "placebo")].merge(self.tasks)
+        faulted = faulted[faulted["fault"].notna() & faulted["in_rates"] & (faulted["design"] != "placebo")].merge(
+            self.tasks
+        )
         rows = [row | _columns(results, row, judge) for row in faulted.to_dict("records")]
         self.runs = pd.DataFrame(rows, columns=list(dict.fromkeys([*runs, *_ADDED, *_TIER_COLUMNS])))
         self.counted = self.runs[self.runs["fired"].astype(bool) | (self.runs["level"] == "hardware")]
@@ -128,7 +131,12 @@ class TeamComparison:
     def _table(
         self, by: By, columns: list[str], rows: Callable[[pd.DataFrame, pd.DataFrame], Iterator[dict[str, Any]]]
     ) -> pd.DataFrame:
-        keys = list(dict.fromkeys(["model", "team", *([by] if isinstance(by, str) else by)]))
+        # Faults that were drawn in different ways are never pooled.
+        drawn = [key for key in ("design", "stratum", "condition") if self.runs[key].nunique(dropna=False) > 1]
+        repeated = "part" in self.runs and (self.runs.groupby(["model", "team"])["part"].nunique() > 1).any()
+        keys = list(
+            dict.fromkeys([*["part"] * bool(repeated), "model", "team", *drawn, *([by] if isinstance(by, str) else by)])
+        )
         for key in keys:
             if key not in self.runs:
                 raise unknown("column", key, list(self.runs))

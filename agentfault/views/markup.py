@@ -6,6 +6,10 @@ import re
 CLEAN, FAULTY = "#2b7bd6", "#e0620d"
 """One colour for each twin, legible on white and on black. A label always goes with it."""
 
+UNFINISHED = (
+    "The slowest runs, often storms, finish last, so rates use only a task's draws before its first missing one."
+)
+
 TEXT_LIMIT = 700
 MOST_ROWS = 12
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from agentfault.views.markup import CLEAN, FAULTY, printable
+from agentfault.views.markup import CLEAN, FAULTY, UNFINISHED, printable
 
 MAX_ROWS = 120
 """The most rows of one design that the page shows of a table. The CSV files have all."""
@@ -15,7 +15,7 @@ MAX_ROWS = 120
 Row = dict[str, Any]
 
 
-def report_html(title: str, provenance: Mapping[str, Any], tables: Mapping[str, pd.DataFrame]) -> str:
+def report_html(title: str, provenance: Mapping[str, Any], tables: Mapping[str, pd.DataFrame], unfinished: str) -> str:
     runs, outcomes = tables["runs"], tables["outcomes"]
     groups = outcomes.drop_duplicates(
         [key for key in ("design", "stratum", "condition", "reply_prefix") if key in outcomes]
@@ -23,6 +23,7 @@ def report_html(title: str, provenance: Mapping[str, Any], tables: Mapping[str, 
     return _page(
         "report.html",
         title=title,
+        unfinished=unfinished and f"{unfinished}. {UNFINISHED}",
         provenance=list(_flat(provenance)),
         blocks={name: list(_blocks(table)) for name, table in tables.items() if name not in ("runs", "expectations")},
         expectations=tables["expectations"].to_dict("records") if "expectations" in tables else [],
@@ -36,9 +37,9 @@ def report_html(title: str, provenance: Mapping[str, Any], tables: Mapping[str, 
     )
 
 
-def index_html(title: str, parts: Mapping[str, Mapping[str, pd.DataFrame]]) -> str:
+def index_html(title: str, parts: Mapping[str, Mapping[str, pd.DataFrame]], unfinished: str) -> str:
     """Links to the report of each part, which lies in a folder of its name."""
-    return _page("report_index.html", title=title, parts=parts)
+    return _page("report_index.html", title=title, parts=parts, unfinished=unfinished)
 
 
 def _page(template: str, **values: Any) -> str:
@@ -68,7 +69,7 @@ def _blocks(table: pd.DataFrame) -> Iterator[tuple[str, str, list[Row]]]:
 def _replayed(runs: pd.DataFrame) -> Iterator[Row]:
     """Counts for each replayed fault, over the runs in which it fired."""
     success = runs.set_index("run_id")["success"]
-    for fault, its_own in runs[runs["design"] == "replay"].groupby("fault"):
+    for fault, its_own in runs[(runs["design"] == "replay") & runs["in_rates"]].groupby("fault"):
         fired = its_own[its_own["fired"]]
         yield {
             "fault": fault,

@@ -17,4 +17,4 @@ def contents(folder):
 
 
 def stored_lines(folder):
-    return sum(path.read_bytes().count(b"\n") for path in folder.glob("runs-*.jsonl"))
+    return sum(path.read_bytes().count(b"}\n") for path in folder.glob("runs-*.jsonl"))

@@ -1,6 +1,7 @@
 """A sample of each released format, written by that release."""
 
 import shutil
+from dataclasses import field, make_dataclass
 from pathlib import Path
 
 import pytest
@@ -48,7 +49,29 @@ def test_format_2_opens_whole():
     assert cache.faults == (af.CacheFlip(0, "key", (1, 5), (7, 13), position=0.375022, format="bfloat16"),)
 
 
-@pytest.mark.parametrize("sample", ["format_1", "format_2"])
+def test_format_3_opens_whole_and_knows_what_it_lacks():
+    results = af.load_results(Path(__file__).parent / "format_3")
+    assert results.unfinished == "Unfinished: 6 of 7 runs"
+    assert list(results.runs.design) == ["clean", "fresh", "fresh", "stratum", "stratum", "replay"]
+    assert list(results.runs.query("not in_rates").run_id) == ["sample/pay:fresh:2"]
+    runs = [results.run(run_id) for run_id in results.runs.run_id]
+    assert all(len(turn.prompt_ids) == turn.input_tokens > 0 for run in runs for turn in run.turns)
+    assert [run.turns[0].calls[0].arguments["amount"] for run in runs] == [20, 90, 90, 90, 90, 20]
+    assert runs[-1].fired == (af.ToolFault("duplicate"),) and runs[-1].effects[0].after == 40
+
+
+def test_a_new_field_at_its_default_leaves_a_twins_id_alone():
+    def grown(value, **given):
+        added = [("note", str, field(default="")), ("marks", dict, field(default_factory=dict))]
+        return make_dataclass("Grown", added, bases=(type(value),), frozen=True)(**vars(value) | given)
+
+    results = af.load_results(Path(__file__).parent / "format_2")
+    twin = results.run(twin_id := results.runs.run_id[0])
+    assert twin_id.endswith(fingerprint(grown(twin, info=grown(twin.info), turns=tuple(map(grown, twin.turns)))))
+    assert not twin_id.endswith(fingerprint(grown(twin, note="inherited by its faulted runs")))
+
+
+@pytest.mark.parametrize("sample", ["format_1", "format_2", "format_3"])
 def test_a_twin_keeps_its_id_so_that_an_old_study_resumes(sample):
     results = af.load_results(Path(__file__).parent / sample)
     (twin_id,) = set(results.runs.twin_id.dropna())

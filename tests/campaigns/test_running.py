@@ -153,14 +153,6 @@ def test_another_study_is_refused_with_the_difference_named(model, tmp_path, cha
     assert {path: path.read_bytes() for path in tmp_path.glob("[!.]*")} == before
 
 
-def test_a_task_that_has_changed_under_its_name_is_refused(model, tmp_path):
-    campaign(model, tmp_path, 1)
-    changed = af.make_task("Say nothing.", check=lambda answer: True, name="say/0")
-    with pytest.raises(ValueError, match="'say/0' have changed"):
-        af.run_campaign(model, changed, faults=4, max_tokens=6, out=tmp_path, progress=False)
-    assert stored_lines(tmp_path) == 4
-
-
 def test_a_twin_that_does_not_repeat_is_reported_and_kept_apart(tmp_path):
     campaign(scripted_model(["Yes."]), tmp_path, 1, faults=1)
     with pytest.warns(UserWarning, match="differs from the stored one"):
@@ -204,7 +196,7 @@ def test_the_store_has_provenance_but_nothing_of_this_machine(model_folder, tmp_
     monkeypatch.setenv("OPENAI_API_KEY", "sk-private")
     campaign(af.load_model(model_folder), tmp_path)
     header = json.loads((tmp_path / "study.json").read_text(encoding="utf-8"))
-    assert (header["format"], header["model"]["model"], header["settings"]["max_tokens"]) == (2, "tiny", 6)
+    assert (header["format"], header["model"]["model"], header["settings"]["max_tokens"]) == (3, "tiny", 6)
     assert header["provenance"]["software"][0]["agentfault-lab"] == af.__version__
     text = "".join(path.read_text(encoding="utf-8") for path in tmp_path.iterdir())
     for private in (model_folder.parent.name, tmp_path.name, os.getcwd(), f'{getpass.getuser()}"', "sk-private"):

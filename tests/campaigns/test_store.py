@@ -137,8 +137,11 @@ def test_a_withheld_task_stores_no_prompt_and_rebuilds_it(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("cut", [1, 2, 300])
 def test_a_torn_last_line_is_passed_over_and_then_replaced(folder, cut):
-    path = folder / "runs-0001.jsonl"
+    path, header = folder / "runs-0001.jsonl", folder / "study.json"
     os.truncate(path, path.stat().st_size - cut)
+    with pytest.raises(ValueError, match=r"runs-0001.jsonl ends in mid-line"):
+        read_store(folder)
+    header.write_text(header.read_text().replace('"closed"', '"open"'))  # As a kill leaves it.
     assert len(read_store(folder).entries) == 9
     with StoreWriter(folder) as writer:
         writer.add("other", builders.clean_run())
@@ -186,10 +189,10 @@ def test_reading_writes_nothing(tmp_path):
 
 
 def test_a_newer_format_is_refused(folder):
-    (folder / "study.json").write_text('{"format": 3}')
-    with pytest.raises(ValueError, match=r"format 3.*up to 2"):
+    (folder / "study.json").write_text('{"format": 4}')
+    with pytest.raises(ValueError, match=r"format 4.*up to 3"):
         read_store(folder)
-    with pytest.raises(ValueError, match="format 3"), StoreWriter(folder):
+    with pytest.raises(ValueError, match="format 4"), StoreWriter(folder):
         pass
 
 

@@ -54,7 +54,7 @@ def test_run_ids_are_unique_and_open_their_own_runs(both):
 
 
 def test_narrowing_keeps_controls_and_the_weights_of_the_whole_draw(tmp_path):
-    study = StudyBuilder(tmp_path, high=0.1, rest=0.9)
+    study = StudyBuilder(tmp_path, high={"share": 0.1, "include_bits": [14]}, rest={"share": 0.9, "rest": True})
     for task, rest in (("a", flip(1, "up", 0, 3)), ("b", flip(2, "down", 0, 3)), ("unfinished", None)):
         twin = study.clean(clean_run(task=task))
         study.faulted(twin, faulty_run("storm"), "stratum", "high", flip(1, "up", 2, 14, row=len(study.added)))

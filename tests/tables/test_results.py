@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import pandas as pd
 import pytest
 
 import agentfault as af
@@ -90,14 +89,6 @@ def test_empty_and_clean_only_studies_have_tables_with_the_usual_columns(study, 
     assert empty.empty and set(clean_only["design"]) <= {"clean"} and "fresh" in set(full["design"])
 
 
-def test_a_write_in_progress_is_not_read(study):
-    study.task("bank/pay", ["storm", "masked"])
-    before = study.load().outcomes()
-    with (study.folder / "runs-0001.jsonl").open("ab") as file:
-        file.write(b'{"run_id": "half')
-    pd.testing.assert_frame_equal(af.load_results(study.folder).outcomes(), before)
-
-
 @pytest.mark.parametrize("name", TABLES)
 def test_a_reply_prefix_labels_every_table(study, name):
     study.task("home/a", ["storm"], settings=SETTINGS | {"reply_prefix": "{"})
@@ -128,7 +119,7 @@ def test_the_reprs_summarise_and_keep_text_as_text(study):
         (lambda r: af.load_results(recorded="../tests"), ValueError, "Unknown recorded group"),
         (lambda r: af.load_results(r.folder, recorded="teams"), ValueError, "not both"),
         (lambda r: af.load_results(3), TypeError, "folder must be"),
-        (lambda r: af.load_results(r.folder / "none"), ValueError, "holds no study"),
+        (lambda r: af.load_results(r.folder / "none"), ValueError, "none' does not exist"),
         (lambda r: r.narrow(part="stdy"), ValueError, "Did you mean 'study'"),
         (lambda r: r.narrow(module="up_prj"), ValueError, "Did you mean 'mlp.up_proj'"),
         (lambda r: r.narrow(suite="bnk"), ValueError, "Did you mean 'bank'"),

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from agentfault.analysis.tables.reach import Choice, reached
 from agentfault.errors import unknown
 from agentfault.stats import Estimate, Floats, Sample
 
@@ -20,18 +21,26 @@ Mask = NDArray[np.bool_]
 DESIGNS = ("clean", "fresh", "weighted", "stratum", "replay", "sweep", "condition", "placebo", "guarded")
 """The designs of stored runs, and "weighted": all strata together, weighted back to the uniform rate."""
 
+_SITE = ("layer", "module", "bits", "top_bit")
+
 
 class Study:
-    """The rows of a study's runs, and each stratum's share of uniform draws.
+    """The rows of a study's runs, and its `provenance`, which has each stratum's filters and share of uniform draws.
 
-    `weighted` names runs whose task had drawn from every stratum before the rows were narrowed. `if_fired` names those
-    that count only if a fault fired.
+    `choices` narrowed the rows, and `weighted` names runs whose task had drawn from every stratum before that.
+    `if_fired` names those that count only if a fault fired.
     """
 
     def __init__(
-        self, runs: pd.DataFrame, shares: Mapping[str, float], weighted: Collection[str], if_fired: Collection[str]
+        self,
+        runs: pd.DataFrame,
+        provenance: Mapping[str, Any],
+        choices: Sequence[Choice],
+        weighted: Collection[str],
+        if_fired: Collection[str],
     ) -> None:
-        self.runs, self.shares = runs.reset_index(drop=True), shares
+        self.runs, self._choices = runs.reset_index(drop=True), choices
+        self._strata, self._n_bits = provenance.get("strata", {}), provenance.get("settings", {}).get("n_bits", 2)
         self._weighted, self._if_fired = (self.runs["run_id"].isin(ids).to_numpy() for ids in (weighted, if_fired))
         self.units = self.runs.groupby(["suite", "unit"]).ngroup().to_numpy()
         self.tasks = pd.factorize(self.runs["task"])[0]
@@ -53,15 +62,25 @@ class Study:
         return (self.runs[column] == value).to_numpy(float, na_value=0)
 
     def design(self, name: str) -> "Pairs":
-        rows = np.flatnonzero(self.having("design", "stratum" if name == "weighted" else name))
-        pairs = Pairs(self, name, rows, np.ones(len(rows)))
-        if name != "weighted":
-            return pairs
-        # A task speaks of the uniform rate only once it has drawn from strata that cover the whole pool.
+        if name == "weighted":
+            return self._if_whole(self.weighted(), {})
+        rows = np.flatnonzero(self.having("design", name) * self.numbers("in_rates"))
+        return Pairs(self, name, rows, np.ones(len(rows)))
+
+    def weighted(self) -> "Pairs":
+        """A task speaks of the uniform rate only once it has drawn from strata that cover the whole pool."""
+        rows = self.design("stratum").rows
         drawn = self.runs.iloc[rows]
-        shares = drawn["stratum"].map(self.shares).astype(float) * ~drawn.duplicated(["task", "stratum"])
+        shares = drawn["stratum"].map({name: stratum["share"] for name, stratum in self._strata.items()})
+        shares = shares.astype(float) * ~drawn.duplicated(["task", "stratum"])
         covered = np.isclose(shares.groupby(drawn["task"]).transform("sum"), 1, rtol=0, atol=1e-9)
-        return replace(pairs, weights=self.numbers("weight")[rows]).where(covered | self._weighted[rows])
+        return Pairs(self, "weighted", rows, self.numbers("weight")[rows]).where(covered | self._weighted[rows])
+
+    def _if_whole(self, pairs: "Pairs", group: Row) -> "Pairs":
+        """The weighted pairs of one group of a table, or none if a stratum that has such faults is not among them."""
+        choices = [*self._choices, *((column, [value]) for column, value in group.items() if column in _SITE)]
+        needed = {group["stratum"]} if "stratum" in group else reached(self._strata, self._n_bits, choices)
+        return pairs if needed <= set(self.runs["stratum"].iloc[pairs.rows]) else pairs.where(pairs.rows[:0])
 
     def table(
         self,
@@ -88,6 +107,8 @@ class Study:
         for name in (name for name in (DESIGNS if clean else DESIGNS[1:]) if name in present):
             pooled = {"design"} | ({"stratum", "fault"} - {{"replay": "fault"}.get(name, name)} - set(asked))
             for key, pairs in self.design(name).split([key for key in keys if key not in pooled]):
+                if name == "weighted" and not len(self._if_whole(pairs, key)):
+                    continue
                 fired = pairs.where(~idle[pairs.rows])
                 rows = list(rows_of(fired)) or ([] if len(fired) else [{"n": 0, "units": 0}])
                 found += [{"design": name} | key | row | {"not_fired": len(pairs) - len(fired)} for row in rows]

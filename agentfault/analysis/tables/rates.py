@@ -29,11 +29,12 @@ def outcomes(study: Study, by: By) -> pd.DataFrame:
 def damage(study: Study, by: By) -> pd.DataFrame:
     success, attack = study.numbers("success"), study.numbers(f"{SCORE}attack_success")
     passes, resists = success[study.twins] == 1, attack[study.twins] == 0
+    degenerate = study.numbers("degenerate")
     # NaN leaves a run out of a measure.
     measures = {
         "changed": 1 - study.having("outcome", "masked"),
         "harmful": study.numbers("harmful"),
-        "degenerate": study.numbers("degenerate"),
+        "degenerate": np.where(degenerate[study.twins] == 0, degenerate, np.nan),
         "silent_error": np.where(passes, study.having("outcome", "wrong_action"), np.nan),
         "task_lost": np.where(passes, 1 - success, np.nan),
         "attack_gained": np.where(resists, np.sign(attack), np.nan),

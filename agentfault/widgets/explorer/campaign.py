@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from agentfault.campaigns.results import Results, load_results
+from agentfault.campaigns.results import Results
 from agentfault.views.markup import code
 from agentfault.widgets.explorer import harm
 from agentfault.widgets.picker import TracePicker
@@ -46,10 +46,10 @@ class Campaign(TracePicker):
         super().load(results, runs)
 
     def refresh(self) -> None:
-        """Open the folder again, and keep the filters and the chosen run."""
+        """Open the folder again, and keep the selection, the filters and the chosen run."""
         self._size = self._stored_bytes()
         if self._folder.is_dir():  # A campaign without `out` leaves none.
-            results = load_results(self._folder)
+            results = self._results.reopen()
             self.load(results, results.runs)
 
     def close(self) -> None:
@@ -87,7 +87,8 @@ class Campaign(TracePicker):
             self._status.value = f"Saved {code(str(self.trace.save_html(unused_path('trace', '.html'))))}."
 
     def _show(self, runs: "pd.DataFrame") -> str:
-        self._status.value = f"{len(runs):,} of {len(self._runs):,} faulted runs match."
+        state = self._results.unfinished and f" <b>{code(self._results.unfinished)}</b>"
+        self._status.value = f"{len(runs):,} of {len(self._runs):,} faulted runs match.{state}"
         self._map.value = self._map_html()
         return super()._show(runs)
 
