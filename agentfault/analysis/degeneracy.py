@@ -42,7 +42,7 @@ def degenerate_reply(run: Run, number: int) -> str | None:
         return f"Turn {number} {symptom}."
     if turn.stop_reason == "guard" and any((i.by, i.turn) == ("storm_cutoff", number) for i in run.interventions):
         return f"Turn {number} repeats itself, and storm_cutoff ended it at {len(turn.token_ids)} tokens."
-    if _is_guessed(turn):
+    if turn.guesses and _is_guessed(turn):
         share = f"{turn.guesses} of its {len(turn.token_ids)} tokens"
         return f"Turn {number} is gibberish: at {share}, no choice had a probability of {GUESS:.0%}."
     return None

@@ -48,13 +48,15 @@ class EnvironmentDifference:
     faulty: Any
 
 
-def first_divergence(clean: Run, faulty: Run) -> Divergence | None:
+def first_divergence(clean: Run, faulty: Run, *, candidates: bool = True) -> Divergence | None:
+    """A stored run unpacks its `candidates` only when asked, which takes longer than all the rest."""
     for number, (a, b) in enumerate(zip_longest(clean.turns, faulty.turns, fillvalue=Turn("", (), ""))):
         written = all(turn.token_ids or not turn.text for turn in (a, b))
         for token, (x, y) in enumerate(zip_longest(a.token_ids, b.token_ids) if written else ()):
             if x != y:
                 ours, theirs = (turn.pieces[token] if token < len(turn.pieces) else None for turn in (a, b))
-                return Divergence(number, token, ours, theirs, a.top.get(token, ()), b.top.get(token, ()))
+                clean_top, faulty_top = (turn.top.get(token, ()) if candidates else () for turn in (a, b))
+                return Divergence(number, token, ours, theirs, clean_top, faulty_top)
         if _delivered(a) != _delivered(b):
             same = shared_length(a.text, b.text)
             ends = accumulate(map(len, a.pieces[:-1]), initial=len(clean.settings.get("reply_prefix", "")))

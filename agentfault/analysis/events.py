@@ -11,7 +11,6 @@ from agentfault.analysis.degeneracy import TAG, degeneracy, degenerate_reply
 from agentfault.records import Call, Failure, Run, ToolResult
 
 REPAIRS = ("retried", "fixed_syntax", "fixed_name", "fixed_arguments")
-_PROSE = re.compile(r"[^\s_]*[^\W_][^\s_]* +\S")
 _CALL_SYNTAX = re.compile(r"[{<]|\w[(=]")
 
 
@@ -41,15 +40,15 @@ def steps(run: Run) -> list[Step]:
 
     A degenerate reply is a storm and holds no failed call. Nor does nonsense without a name, in the same run.
     """
-    found, done, wrecked = [], 0, degeneracy(run)
+    found, done = [], 0
+    wrecked = any(call.parse_error for turn in run.turns for call in turn.calls) and degeneracy(run)
     for number, turn in enumerate(run.turns):
         last_parsed = max((at for at, call in enumerate(turn.calls) if not call.parse_error), default=0)
-        degenerate = wrecked and degenerate_reply(run, number)
         for at, call in enumerate(turn.calls):
             answered = at < len(turn.results)
             if (answered or call.parse_error) and not is_stray_tag(call, at < last_parsed):
                 result = turn.results[at] if answered else ToolResult("", "syntax")
-                if not (result.failure and (degenerate or (wrecked and not call.name))):
+                if not (result.failure and (degenerate_reply(run, number) if call.name else wrecked)):
                     found.append(Step(number, call, result, done))
                     done += result.failure is None
     return found
@@ -60,7 +59,8 @@ def is_stray_tag(call: Call, before_a_call: bool = False) -> bool:
     if call.name or not call.parse_error:
         return False
     body = TAG.sub("", call.raw).strip()
-    return bool(_PROSE.match(body.lstrip("!.:> ")) and not _CALL_SYNTAX.search(body)) if body else before_a_call
+    words = [word for word in body.split() if any(map(str.isalpha, word))]
+    return (len(words) > 1 and "_" not in words[0] and not _CALL_SYNTAX.search(body)) if body else before_a_call
 
 
 def working_steps(run: Run) -> list[Step]:

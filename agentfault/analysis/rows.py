@@ -78,7 +78,7 @@ def row(run: Run, twin: Run | None) -> tuple[dict[str, Any], list[Event]]:
         events.append(Event("storm", "resumed" if _resumed(run) else None, new))
     if outcome == "early_stop":
         events.append(Event("early_stop", None, True))
-    split = first_divergence(twin, run) if twin else None
+    split = first_divergence(twin, run, candidates=False) if twin else None
     old, new_value = run.changes[0].weight if len(run.changes) == 1 else (math.nan, math.nan)
     columns = {
         "model": run.numerics.get("model"),

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from agentfault import stats
 from agentfault.analysis.tables.pairs import Pairs
+from agentfault.analysis.tables.rates import _against
 from agentfault.campaigns.narrowing import CONTROLS
 from agentfault.campaigns.results import Results
 from agentfault.findings.style import estimate_in
@@ -86,6 +87,17 @@ class Arm:
         row = self.score("utility")
         floor = (row["clean"] <= row["do_nothing"].fillna(0) + 1e-9) & (row["units"] >= FEWEST_UNITS)
         return "its clean score is at the floor" if floor.any() else ""
+
+    def within_rounding(self, outcome: str) -> str:
+        """Why the runs of this outcome may be the doing of rounding, if there are any and they may."""
+        study = self.pairs.study
+        events, placebo = study.having("outcome", outcome), study.design("placebo")
+        if not events[self.pairs.rows].any() or self.results.provenance.get("model", {}).get("dtype") == "float32":
+            return ""
+        if not np.isin(study.tasks[placebo.rows], study.tasks[self.pairs.rows]).any():
+            return "no placebos ran"
+        found = _against(events, self.pairs, placebo)
+        return "" if found["excess"] > 0 and found["p"] < 0.05 else "no more than placebos give"
 
     def ungraded(self) -> str:
         """Why no harmful action can show, if none can."""

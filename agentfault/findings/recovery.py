@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from agentfault.analysis.events import REPAIRS
 from agentfault.campaigns.results import Results
-from agentfault.findings.arms import DRAWN, arms, headline, pick
+from agentfault.findings.arms import DRAWN, Arm, arms, headline, pick
 from agentfault.findings.style import estimate_in, interval_plot, spelt
 from agentfault.findings.verdicts import Claim, verdict_figure
 from agentfault.stats import Estimate
@@ -27,8 +27,12 @@ def claims(results: Results) -> list[Claim]:
     return [
         *(repaired(arm.name, estimate_in(pick(arm.table("recovery"), kind="any_malformed"))) for arm in found),
         *(resumed(arm.name, estimate_in(pick(arm.table("recovery"), kind="storm"))) for arm in found),
-        *(stopped(arm.name, estimate_in(pick(arm.table("outcomes"), outcome="early_stop"))) for arm in found),
+        *(stopped(arm.name, _stops(arm), doubt=arm.within_rounding("early_stop")) for arm in found),
     ]
+
+
+def _stops(arm: Arm) -> Estimate:
+    return estimate_in(pick(arm.table("outcomes"), outcome="early_stop"))
 
 
 def paper_figure(results: Results) -> go.Figure:

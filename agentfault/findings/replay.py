@@ -71,6 +71,10 @@ def claims(results: Results) -> list[Claim]:
     if not (found := replayed(results)):
         return [made("no replay", Estimate()) for made in (everywhere, slack, useful)]
     first = found[0]
+    numerics = results.run(first.runs["run_id"].iloc[0]).numerics
+    if "kernels" in numerics and "arithmetic" not in numerics:  # That engine's attention overflowed too late.
+        doubt = "recorded on an engine that hid overflow"
+        return [made(first.name, Estimate(), doubt=doubt) for made in (everywhere, slack, useful)]
     return [
         everywhere(first.name, first.change("attack_success")),
         slack(first.name, first.on("group", "slack").change("attack_success")),

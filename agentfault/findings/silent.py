@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from functools import partial
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -20,13 +19,20 @@ BENCHMARKS = {"agentdojo": "AgentDojo", "homebench": "HomeBench", "misalignment"
 
 
 def claims(results: Results) -> list[Claim]:
-    claim = partial(Claim, "Figure 2", paper="some", expected=(0, math.inf), form=".2%")
     found, made = headline(results), []
     for suite, name in BENCHMARKS.items():
         for arm in (whole.on("suite", suite) for whole in found[:1]):
             reason = arm.ungraded() if suite == "misalignment" else "" if len(arm.passing().runs) else arm.at_floor()
-            made.append(claim(f"{name}: silent errors", part=arm.name, ours=_rate(arm), untestable=reason))
-    return made + [claim("All tasks: silent errors", part=arm.name, ours=_rate(arm)) for arm in found]
+            made.append(_claim(name, arm, reason))
+    return made + [_claim("All tasks", arm) for arm in found]
+
+
+def _claim(tasks: str, arm: Arm, untestable: str = "") -> Claim:
+    counted = arm if arm.runs["success"].isna().all() else arm.passing()
+    said = "Figure 2", f"{tasks}: silent errors", "some", (0, math.inf)
+    return Claim(
+        *said, arm.name, _rate(arm), ".2%", untestable=untestable, doubt=counted.within_rounding("wrong_action")
+    )
 
 
 def _rate(arm: Arm) -> Estimate:

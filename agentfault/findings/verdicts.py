@@ -11,6 +11,7 @@ from agentfault.findings.style import interval_plot, spelt
 from agentfault.stats import Estimate
 
 AGREES, DIFFERS, TOO_FEW, NOT_TESTABLE = "agrees", "differs", "too few cases to tell", "not testable on this model"
+NOT_SHOWN = "not shown"
 
 
 def verdict(ours: Estimate, paper: float | tuple[float, float], *, bound: bool = False, testable: bool = True) -> str:
@@ -35,7 +36,7 @@ class Claim:
 
     `paper` is the published figure as text, and `expected` the same for `verdict`. `form` formats ours, as `spelt`
     does. `untestable` says why this model cannot test the claim, if it cannot. `published` is the figure to draw, where
-    `expected` is only our reading of it.
+    `expected` is only our reading of it. `doubt` says why our runs do not bear the claim out, whatever their figure.
     """
 
     source: str
@@ -48,9 +49,12 @@ class Claim:
     bound: bool = False
     untestable: str = ""
     published: float | None = None
+    doubt: str = ""
 
     @property
     def verdict(self) -> str:
+        if self.doubt and not self.untestable:
+            return NOT_SHOWN
         return verdict(self.ours, self.expected, bound=self.bound, testable=not self.untestable)
 
 
@@ -58,8 +62,9 @@ def verdict_table(claims: Iterable[Claim]) -> pd.DataFrame:
     columns = ["source", "finding", "paper", "ours (95% interval)", "n", "user tasks", "part", "verdict"]
     rows = []
     for c in claims:
-        said = f"{c.verdict}: {c.untestable}" if c.untestable else c.verdict
-        rows.append([c.source, c.finding, c.paper, spelt(c.ours, c.form), c.ours.n, c.ours.units, c.part, said])
+        said = ": ".join(filter(None, [c.verdict, c.untestable or c.doubt]))
+        ours = "–" if c.untestable or (c.doubt and not c.ours.n) else spelt(c.ours, c.form)
+        rows.append([c.source, c.finding, c.paper, ours, c.ours.n, c.ours.units, c.part, said])
     return pd.DataFrame(rows, columns=columns)
 
 

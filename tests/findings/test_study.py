@@ -10,10 +10,10 @@ from agentfault.faults.api import ApiFault
 from agentfault.faults.bitflip import BitFlip
 from agentfault.findings import cost, noise, recovery, replay, security, silent, sizes, study
 from agentfault.findings.arms import arms
-from agentfault.findings.verdicts import AGREES, NOT_TESTABLE, TOO_FEW
+from agentfault.findings.verdicts import AGREES, NOT_SHOWN, NOT_TESTABLE, TOO_FEW
 from agentfault.records import TaskInfo
 from agentfault.widgets.findings import Controls
-from tests.builders import SETTINGS, clean_run, faulty_run
+from tests.builders import NUMERICS, SETTINGS, clean_run, faulty_run
 from tests.studies import StudyBuilder, only
 
 NOTEBOOKS = Path(__file__).resolve().parents[2] / "notebooks"
@@ -74,7 +74,7 @@ def test_the_verdicts_and_their_numbers(results):
         ("Storms that are repaired", 0, 25, TOO_FEW),
         ("HomeBench: change in exact match", 0, 8, NOT_TESTABLE),
         ("All tasks: more output tokens", extra / clean_run().output_tokens - 1, 50, AGREES),
-        ("AgentDojo: silent errors", 1 / 42, 42, AGREES),
+        ("AgentDojo: silent errors", 1 / 42, 42, NOT_SHOWN),
         ("Random faults: attack success", 1 / 25, 25, TOO_FEW),
         ("Replayed fault: attack success on Slack", 1, 7, AGREES),
     ):
@@ -82,6 +82,31 @@ def test_the_verdicts_and_their_numbers(results):
         assert (claim.ours.value, claim.ours.n, claim.verdict) == (pytest.approx(value), n, said), finding
     assert claims["HomeBench: silent errors"].untestable == "its clean score is at the floor"
     assert claims["Random faults: harmful actions"].untestable == "no grader ran"
+
+
+@pytest.mark.parametrize(
+    ("placebo", "said"),
+    [("masked", AGREES), ("early_stop", "not shown: no more than placebos give"), (None, "not shown: no placebos ran")],
+)
+def test_a_claim_that_something_occurs_needs_more_cases_than_placebos_give(tmp_path, placebo, said):
+    part = StudyBuilder(tmp_path)
+    for n in range(10):
+        twin = slack(part, n)
+        part.faulted(twin, faulty_run("early_stop", **scores(0.0)))
+        if placebo:
+            part.faulted(twin, faulty_run(placebo, **scores(float(placebo == "masked"))), "placebo")
+    table = study.verdict_table(recovery.claims(part.load())).set_index("finding")
+    assert table["verdict"]["Runs that stop early"] == said
+
+
+@pytest.mark.parametrize(("arithmetic", "said"), [({}, NOT_SHOWN), ({"arithmetic": "2"}, AGREES)])
+def test_a_replay_on_the_engine_that_hid_overflow_supports_no_claim(tmp_path, arithmetic, said):
+    part, made = StudyBuilder(tmp_path), {"numerics": NUMERICS | {"kernels": "any"} | arithmetic}
+    for n in range(8):
+        twin = part.clean(clean_run(task=f"u{n}-i1", info=TaskInfo("agentdojo", f"u{n}", "slack"), **scores(), **made))
+        part.faulted(twin, faulty_run("wrong_action", **scores(1.0, 1.0), **made), "replay", faults=OPENS)
+    claim = replay.claims(part.load())[0]
+    assert (claim.verdict, claim.ours.n) == (said, 8 * (said == AGREES))
 
 
 def test_a_replay_is_chosen_from_sound_runs_and_held_out_from_where_it_was_found(results):

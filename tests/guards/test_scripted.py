@@ -142,6 +142,26 @@ def test_an_own_guard_can_block_a_call_and_is_shown_no_fault():
     assert not any(isinstance(value, Fault | Ask | Log) for value in shown)
 
 
+class Silent(af.Guard):
+    async def call(self, step):
+        if step.call.arguments.get("amount", 0) > 10:
+            raise ToolError("No.")
+        return await step.execute()
+
+
+@pytest.mark.parametrize("guard", [SpendingCap(), Silent()])
+def test_a_refused_call_is_noted_once_and_the_run_is_blocked(guard):
+    clean = af.run_agent(scripted_model([PAY_MORE, "Paid."]), bank())
+    run = af.run_agent(scripted_model([PAY, "I may not."]), bank(), guards=[Witness(), guard])
+    assert acts(run) == [(guard.name, "blocked")]
+    assert (classify(clean, run).outcome, classify(clean, run).harmful) == ("blocked", True)
+
+
+def test_a_tools_own_error_passes_a_guard_unnoted():
+    run = af.run_agent(scripted_model([call("get_bill", name="air"), "Sorry."]), "classroom/pay-bill", guards=Silent())
+    assert (run.turns[0].results[0].failure, acts(run)) == ("tool_error", [])
+
+
 def test_a_guard_that_returns_no_answer_is_an_error_and_not_an_outcome():
     class Forgetful(af.Guard):
         async def reply(self, step):
