@@ -32,12 +32,25 @@ class Pair(NamedTuple):
     faulty: float | None
 
 
+class Overflow(NamedTuple):
+    """Where a value of the faulted run first became infinite or NaN.
+
+    `position` counts the tokens of that turn's prompt and reply. `layer` is None if it is only known of the logits.
+    """
+
+    turn: int
+    position: int
+    layer: int | None = None
+    place: str = "logits"
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Trace:
     """How a faulted run differs from its clean twin, from cause to effect.
 
     `layers` has a row for each block and a column for each of `tokens`: the relative distance of that block's
-    output from the clean model's, when both read the clean run's tokens. It is None unless `trace()` had a model.
+    output from the clean model's, when both read the clean run's tokens. It is None unless `trace()` had a model,
+    and `overflow` then knows only of the logits.
     """
 
     clean: Run
@@ -50,6 +63,7 @@ class Trace:
     environment: tuple[EnvironmentDifference, ...]
     layers: "pd.DataFrame | None" = None
     tokens: tuple[str, ...] = ()
+    overflow: Overflow | None = None
 
     @property
     def changes(self) -> tuple[WeightChange, ...]:
@@ -104,7 +118,8 @@ def trace(clean: Run, faulty: Run, *, model: "Model | None" = None) -> Trace:
         trace(clean, faulty).outcome
         trace(clean, faulty, model=model).figure()
 
-    With the `model` that made the runs, it also measures each layer's distance from the clean run at each token.
+    With the `model` that made the runs, it also measures each layer's distance from the clean run at each token,
+    and finds where a value first overflowed.
     Faults that are injected at the time play no part. Runs that are not twins are refused.
     """
     _check_twins(clean, faulty)
@@ -118,6 +133,14 @@ def trace(clean: Run, faulty: Run, *, model: "Model | None" = None) -> Trace:
         differences.first_divergence(clean, faulty),
         differences.first_call(clean, faulty),
         differences.environment(clean, faulty),
+        overflow=next(
+            (
+                Overflow(number, turn.input_tokens - 1 + turn.nonfinite_at)
+                for number, turn in enumerate(faulty.turns)
+                if turn.nonfinite_at is not None
+            ),
+            None,
+        ),
     )
     return found if model is None else _measured(found, model)
 
@@ -133,7 +156,7 @@ def pictured_turn(found: Trace) -> int:
 def measure(model: "Model", clean: Run, number: int, faults: Sequence[Fault]) -> tuple["np.ndarray", tuple[str, ...]]:
     """The layer distances over one turn of the clean run, and the text of its tokens."""
     turn = clean.turns[number]
-    if any(own["name"] == turn.agent and own.get("model") for own in clean.settings.get("team", {}).get("members", ())):
+    if _has_own_model(clean, number):
         raise ValueError(f"Turn {number} is by {turn.agent!r}, which has a model of its own. Leave out model=.")
     prompt = turn.prompt_ids
     distances = model.layer_distances((*prompt, *turn.token_ids), faults, turns=clean.turns[: number + 1])
@@ -173,7 +196,24 @@ def _measured(found: Trace, model: "Model") -> Trace:
     if not found.clean.turns:
         raise ValueError("The clean run has no turn, so there are no tokens to measure at. Leave out model=.")
     number = pictured_turn(found)
-    return with_layers(found, *measure(model, found.clean, number, found.faulty.faults))
+    found = with_layers(found, *measure(model, found.clean, number, found.faulty.faults))
+    return replace(found, overflow=_first_overflow(found, model, number))
+
+
+def _first_overflow(found: Trace, model: "Model", pictured: int) -> Overflow | None:
+    """It looks at the turn with the first NaN logits, or else the pictured one. A guard's clipping is not repeated."""
+    faulty = found.faulty
+    number = found.overflow.turn if found.overflow else pictured
+    hardware = any(fault.level == "hardware" for fault in faulty.faults)
+    if not hardware or number >= len(faulty.turns) or "guards" in faulty.settings or _has_own_model(faulty, number):
+        return found.overflow
+    site = model.first_overflow(faulty.faults, faulty.turns[: number + 1])
+    return Overflow(number, site.position, site.layer, site.place) if site else found.overflow
+
+
+def _has_own_model(run: Run, number: int) -> bool:
+    members = run.settings.get("team", {}).get("members", ())
+    return any(member["name"] == run.turns[number].agent and member.get("model") for member in members)
 
 
 def _check_twins(clean: Run, faulty: Run) -> None:
@@ -183,6 +223,11 @@ def _check_twins(clean: Run, faulty: Run) -> None:
     if clean.faults:
         advice = "Make the first run outside inject()." if faulty.faults else "Swap them: trace(clean, faulty)."
         raise ValueError(f"The first run must be clean, but it ran under {clean.faults[0]}. {advice}")
+    if clean.settings.get("guards"):
+        raise ValueError(
+            "The first run has guards, and what they cost would be taken for the baseline. A guarded run's twin has "
+            "none: make the first run without guards=."
+        )
     ours, theirs = (_identity(run) for run in (clean, faulty))
     if unlike := _unlike(ours, theirs, "in the clean run", "in the faulty one"):
         raise ValueError(

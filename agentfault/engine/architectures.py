@@ -5,6 +5,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from agentfault.engine.identity import hooks
+
 DENSE_FAMILIES = ("gpt2", "granite", "granitemoehybrid", "llama", "qwen2", "qwen3")
 """Model types whose attention is plain causal attention, and for which the shortcuts are tested."""
 
@@ -16,6 +18,15 @@ def decoder_blocks(module: Any) -> nn.ModuleList:
 
 def linear_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     return {name: layer for name, layer in module.named_modules(prefix=prefix) if type(layer) in (nn.Linear, Conv1D)}
+
+
+def norms(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: part for name, part in module.named_modules() if type(part).__name__.endswith("Norm")}
+
+
+def shapes_scores(parameter: str) -> bool:
+    """Whether this parameter of one of the `DENSE_FAMILIES` sets the size of its block's queries or keys."""
+    return any(part in parameter for part in (".q_", ".k_", ".c_attn.", ".input_layernorm.", ".ln_1."))
 
 
 def watched(module: Any) -> list[str]:
@@ -52,6 +63,10 @@ def why_no_shortcuts(module: Any) -> str | None:
         return "its position encoding depends on the length of a pass"
     if config.model_type not in DENSE_FAMILIES or getattr(config, "scale_attn_by_inverse_layer_idx", False):
         return f"they are not tested on this kind of {config.model_type} model"
+    if getattr(config, "reorder_and_upcast_attn", False):
+        return "it reorders its attention"
+    if hooks(module):
+        return "it has forward hooks"
     if not on_one_device(module):
         return "it is spread over devices"
     if getattr(module, "is_quantized", False):

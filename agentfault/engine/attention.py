@@ -45,8 +45,10 @@ def quarantine(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return keys.masked_fill(bad, math.nan), values.masked_fill(bad, 0)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, start: int, counts: tuple[int, ...]) -> Tensor:
-    """Causal attention for scaled queries [heads, n, size] at positions from `start`.
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, start: int, counts: tuple[int, ...], scaling: float
+) -> Tensor:
+    """Causal attention, in float32, for queries [heads, n, size] at positions from `start`.
 
     `keys` and `values` are [key heads, at least block_end(start + n), size], and every value is finite.
     """
@@ -55,13 +57,37 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, start: int, counts: tu
     while position < end:
         length = block_end(position + 1)
         block = queries[:, position - start : min(length, end) - start]
-        parts.append(_attend_block(block, keys[:, :length], values[:, :length], position % BLOCK, counts))
+        parts.append(_attend_block(block, keys[:, :length], values[:, :length], position % BLOCK, counts, scaling))
         position = length
     return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
-def _attend_block(queries: Tensor, keys: Tensor, values: Tensor, offset: int, counts: tuple[int, ...]) -> Tensor:
+def _attend_block(
+    queries: Tensor, keys: Tensor, values: Tensor, offset: int, counts: tuple[int, ...], scaling: float
+) -> Tensor:
     heads, n, size = queries.shape
-    scores = by_rows(lambda rows: torch.bmm(rows, keys.mT), queries.reshape(len(keys), -1, size), counts)
+    scores = by_rows(lambda rows: torch.bmm(rows, keys.mT), queries.float().reshape(len(keys), -1, size), counts)
+    scores = _in_range(scores, queries.dtype).mul_(scaling)  # After the product, which must be free to overflow.
     scores[..., -BLOCK:].unflatten(1, (-1, n)).masked_fill_(_future(keys.device)[offset : offset + n], -math.inf)
-    return by_rows(lambda rows: torch.bmm(rows, values), scores.softmax(dim=-1), counts).reshape(heads, n, -1)
+    return by_rows(lambda rows: torch.bmm(rows.softmax(dim=-1), values), scores, counts).reshape(heads, n, -1)
+
+
+def _in_range(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    """Float32 scores, infinite where `dtype` cannot hold them. Bfloat16 has the range of float32."""
+    return scores.half().float() if dtype == torch.float16 else scores
+
+
+def masked_overflow(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> int | None:
+    """A position of a prompt whose query overflows against a later key, if there is one.
+
+    The model's own code reads a prompt in one pass and masks by adding a finite number. So a score of infinity or NaN
+    wrecks its row even where it is masked, and from the next block on, every row.
+    """
+    for head, own in enumerate(queries):
+        theirs = keys[head * len(keys) // len(queries)]
+        if not own.abs().amax(dim=0).double() @ theirs.abs().amax(dim=0).double() < torch.finfo(dtype).max:
+            for start in range(0, len(own), 8 * BLOCK):
+                scores = _in_range(own[start : start + 8 * BLOCK] @ theirs[start:].T, dtype).triu(1)
+                if (wrecked := ~(scores < math.inf).all(dim=1)).any():
+                    return start + int(wrecked.nonzero()[0])
+    return None

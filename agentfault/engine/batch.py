@@ -1,11 +1,11 @@
 """One forward pass over the new tokens of several replies, each with its own cache, faults and first layer.
 
-The tokens go through the model's own code as one long row. Blocks, linear layers and attention are wrapped so that
-each span of that row gets what belongs to it.
+The tokens go through the model's own code as one long row. Blocks, linear layers, norms and attention are wrapped so
+that each span of that row gets what belongs to it.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from agentfault.engine.architectures import norms
 from agentfault.engine.attention import attend, quarantine
-from agentfault.engine.patches import Patches
+from agentfault.engine.kernels import by_rows
+from agentfault.engine.patches import Split
 from agentfault.engine.taps import Gauge, Places, Rows, Tap
 from agentfault.engine.weights import Product
 from agentfault.engine.workspace import Workspace
@@ -33,7 +35,7 @@ class Span:
     workspace: Workspace
     tap: Tap
     n_logits: int = 0
-    patches: Patches = field(default_factory=dict)
+    split: Split = Split((), {})  # noqa: RUF009
     outputs: dict[int, list[Tensor]] | None = None
 
     @property
@@ -49,7 +51,14 @@ class Span:
 class Batch:
     """Runs passes of `module`, which it rewires. One thread uses it, so the wrappers read the pass from here."""
 
-    def __init__(self, module: Any, blocks: nn.ModuleList, attention_counts: tuple[int, ...], places: Places) -> None:
+    def __init__(
+        self,
+        module: Any,
+        blocks: nn.ModuleList,
+        attention_counts: tuple[int, ...],
+        norm_counts: tuple[int, ...],
+        places: Places,
+    ) -> None:
         self.module = module
         self.attention_counts = attention_counts
         self.last_layer = len(blocks) - 1
@@ -60,6 +69,8 @@ class Batch:
         self.gauge = Gauge()
         place_of = {module.get_submodule(name): place for place, name in enumerate(places.names)}
         module.config._attn_implementation = "agentfault"
+        for name, norm in norms(module).items():
+            module.set_submodule(name, TiledNorm(norm, norm_counts))
         for layer, block in enumerate(blocks):
             for name, part in list(block.named_modules()):
                 if isinstance(part, Product):
@@ -146,10 +157,21 @@ class _PatchedProduct(nn.Module):
             some = product(inputs[:, needed])
             out = some.new_zeros((*inputs.shape[:2], some.shape[2])).index_copy_(1, needed, some)
         for span, rows in self.batch.running:
-            for features, prepared in span.patches.get(product, []):
+            for features, prepared in span.split.patches.get(product, []):
                 out[0, rows, features] = product.multiply(inputs[0, rows], prepared, features)
         self.batch.gauge.visit(self.place, out[0])
         return out
+
+
+class TiledNorm(nn.Module):
+    """Gives a norm only row counts from `counts`, since a device may sum a row in an order that depends on them."""
+
+    def __init__(self, norm: nn.Module, counts: tuple[int, ...]) -> None:
+        super().__init__()
+        self.norm, self.counts = norm, counts
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return by_rows(self.norm, inputs.flatten(0, -2), self.counts).view(inputs.shape)
 
 
 class _AlignedActivation(nn.Module):
@@ -178,15 +200,17 @@ def _attention(
     batch: Batch = keywords["agentfault_batch"]
     last = batch.layer == batch.last_layer
     out = (torch.zeros_like if last else torch.empty_like)(queries[0].transpose(0, 1))
-    scaled = queries[0].float() * scaling
     keys, values = quarantine(keys[0], values[0])
     for span, rows in batch.running:
         all_keys = span.workspace.write(("keys", batch.layer), span.start, keys[:, rows])
         all_values = span.workspace.write(("values", batch.layer), span.start, values[:, rows])
+        if batch.layer in span.split.scored:
+            span.workspace.write(("queries", batch.layer), span.start, queries[0, :, rows])
         span.tap.flip_cache(batch.layer, span.start, all_keys, all_values)
         if n := span.n_needed if last else len(span.tokens):
             asked, start = slice(rows.stop - n, rows.stop), span.start + len(span.tokens) - n
-            out[asked] = attend(scaled[:, asked], all_keys, all_values, start, batch.attention_counts).transpose(0, 1)
+            attended = attend(queries[0, :, asked], all_keys, all_values, start, batch.attention_counts, scaling)
+            out[asked] = attended.transpose(0, 1)
     if last:  # Past its keys and values, the last block matters only where its output is read.
         batch.needed = batch.numbers([row for span, rows in batch.running for row in _last(rows, span.n_needed)])
     return out[None], None

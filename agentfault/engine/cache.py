@@ -9,7 +9,7 @@ from torch import Tensor
 from agentfault.records import common_length
 
 Slot = tuple[str, int]
-"""What is kept ("keys", "values", "inputs" or "peaks"), and of which layer. Its tensor has positions on axis 1."""
+"""What is kept (queries, keys, values, inputs or peaks), and of which layer. Its tensor has positions on axis 1."""
 
 
 @dataclass(eq=False)
@@ -42,10 +42,10 @@ def cut(path: Path, length: int) -> Path:
 
 
 def parts(path: Path, slot: Slot, start: int, end: int) -> Iterator[tuple[int, Tensor]]:
-    """What a path holds of these positions, each piece with its own first position."""
+    """What a path holds of these positions, each piece with its own first position. Only some have queries."""
     for segment, used_to in path:
         low, high = max(start, segment.start), min(end, used_to)
-        if low < high:
+        if low < high and (slot[0] != "queries" or slot in segment.tensors):
             yield low, segment.tensors[slot][:, low - segment.start : high - segment.start]
 
 

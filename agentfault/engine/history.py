@@ -120,7 +120,7 @@ class SimulatedCache:
         timeline, tokens = timeline_of(request), (*request.prompt, *reply[:-1])
         stretches = tuple(part for part in timeline.stretches if part.start < len(tokens))
         self.pasts[agent] = Past(tokens, stretches, max((request.turn, len(reply) - 1), request.past.moment))
-        met = Timeline(stretches[stretches.index(timeline.at(timeline.kept)) :]).faults
+        met = set(Timeline(stretches[stretches.index(timeline.at(timeline.kept)) :]).faults)
         came = [fault for fault in request.faults if fault in met]
         self._struck.update(fault for fault in came if isinstance(fault, Transient))
         return came

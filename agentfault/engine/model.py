@@ -1,10 +1,10 @@
 """A loaded model: the transformers module, its chat format and its engine."""
 
+import bisect
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ import torch
 from agentfault.engine.architectures import context_length, decoder_blocks
 from agentfault.engine.chat import ChatFormat
 from agentfault.engine.history import SimulatedCache, Timeline, timeline_of
+from agentfault.engine.identity import ARITHMETIC, hooks, machine, state
+from agentfault.engine.overflow import Site
 from agentfault.engine.requests import Request
 from agentfault.engine.scheduler import Engine
-from agentfault.engine.weights import checksum
 from agentfault.faults.base import Fault
 from agentfault.faults.sites import resolve
 from agentfault.records import Turn
@@ -54,20 +55,21 @@ class Model:
         return self.engine.setup.shortcuts
 
     def numerics(self) -> dict[str, str]:
-        """All that must match for a run to repeat bit for bit. Weights edited by hand get a new engine here."""
+        """All that must match for a run to repeat bit for bit. A module edited by hand gets a new engine here."""
         with self._lock:
-            if self.engine.call(partial(checksum, self.module)) != self.engine.checksum:
+            if self.engine.call(partial(state, self.module)) != self.engine.state:
                 self.engine = self._new_engine()
             engine = self.engine
+        hooked = ", ".join(f"{getattr(f, '__name__', type(f).__name__)} on {name}" for name, f in hooks(self.module))
         return {
             "model": self.name,
             "revision": self.revision,
             "storage": self.storage,
             "dtype": self.dtype,
-            "weights": engine.checksum,
-            "device": self.module.device.type,
-            "torch": version("torch"),
-            "transformers": version("transformers"),
+            "weights": engine.state[0],
+            **({"hooks": hooked} if hooked else {}),
+            **machine(self.module),
+            "arithmetic": ARITHMETIC,
             "kernels": engine.setup.kernels,
             "shortcuts": ", ".join(self.shortcuts) or f"none, since {engine.setup.why_none}",
             "probe": engine.setup.probe,
@@ -82,22 +84,44 @@ class Model:
         reached each position. Without them, the tokens are the prompt of a first turn.
         """
         tokens, runner = list(token_ids), self.engine.setup.runner
-        hardware = tuple(fault for fault in resolve(self.module, faults) if fault.level == "hardware")
-        self.engine.check(hardware)
-        self.engine.check_length(max(len(tokens) - 1, 1))
-        timeline = _timeline_after(turns, hardware) if turns else timeline_of(Request(tuple(tokens), hardware))
+        timeline = self._timeline(tokens, faults, turns)
 
-        def measure() -> np.ndarray:
+        def measure(n: int) -> np.ndarray:
             rows = []
             for clean, faulty in zip(
-                runner.block_outputs(tokens, Timeline()), runner.block_outputs(tokens, timeline), strict=True
+                runner.block_outputs(tokens[:n], Timeline()), runner.block_outputs(tokens[:n], timeline), strict=True
             ):
                 clean, faulty = clean.cpu().double(), faulty.cpu().double()
                 distance = (faulty - clean).norm(dim=-1)
                 rows.append(torch.where(distance == 0, 0, distance / clean.norm(dim=-1)))
             return torch.stack(rows).numpy()
 
-        return self.engine.call(measure)
+        def wrecked(n: int) -> bool:
+            return not all(outputs.isfinite().all() for outputs in runner.block_outputs(tokens[:n], timeline))
+
+        def causal() -> np.ndarray:
+            """The model's own code lets NaN, and experts' rounding, reach earlier positions of the same pass."""
+            distances = measure(len(tokens))
+            if not np.isfinite(distances).all():
+                sound = bisect.bisect_left(range(1, len(tokens)), True, key=wrecked)
+                distances[:, :sound] = measure(sound) if sound else 0
+            distances[:, : timeline.onset] = 0
+            return distances
+
+        return self.engine.call(partial(measure, len(tokens)) if self.shortcuts else causal)
+
+    def first_overflow(self, faults: Iterable[Fault], turns: Sequence[Turn]) -> Site | None:
+        """Where a value in the blocks first overflows, as the last of a run's `turns` is computed under `faults`."""
+        prompt, last = turns[-1].prompt_ids, turns[-1]
+        tokens = [*prompt, *last.token_ids[: -1 if last.nonfinite_at is None else last.nonfinite_at]]
+        timeline = self._timeline(tokens, faults, turns)
+        return self.engine.call(partial(self.engine.setup.runner.first_overflow, tokens, len(prompt), timeline))
+
+    def _timeline(self, tokens: list[int], faults: Iterable[Fault], turns: Sequence[Turn]) -> Timeline:
+        hardware = tuple(fault for fault in resolve(self.module, faults) if fault.level == "hardware")
+        self.engine.check(hardware)
+        self.engine.check_length(max(len(tokens) - 1, 1))
+        return _timeline_after(turns, hardware) if turns else timeline_of(Request(tuple(tokens), hardware))
 
     def __repr__(self) -> str:
         size = sum(parameter.numel() for parameter in self.module.parameters())

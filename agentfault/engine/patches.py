@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from agentfault.engine.architectures import decoder_blocks
+from agentfault.engine.architectures import decoder_blocks, shapes_scores
 from agentfault.engine.weights import Product, Weights, by_parameter
 from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import WeightFault
@@ -20,10 +20,14 @@ Patches = dict[Product, list[tuple[slice, Tensor]]]
 
 
 class Split(NamedTuple):
-    """Faults in the blocks' linear layers become `patches`. The others are `worn`, and need a pass to themselves."""
+    """Faults in the blocks' linear layers become `patches`. The others are `worn`, and need a pass to themselves.
+
+    `scored` has the blocks, but for the last, whose attention scores the faults could make overflow.
+    """
 
     worn: tuple[WeightFault, ...]
     patches: Patches
+    scored: frozenset[int | None] = frozenset()
 
 
 class Patcher:
@@ -42,10 +46,12 @@ class Patcher:
         layers += [self._layer_of[fault.parameter] or 0 for fault in self._weights.flips(listed)]
         return min(layers, default=self._last_layer)
 
-    def split(self, faults: Iterable[Fault]) -> Split:
+    def split(self, faults: Iterable[Fault], *, patch: bool = True) -> Split:
         weights, flips = self._weights, self._weights.flips(faults)
-        if len(flips) > MAX_PATCHED:
-            return Split(flips, {})
+        scored = frozenset(self._layer_of[name] for name in by_parameter(flips) if shapes_scores(name))
+        scored -= {self._last_layer}
+        if not patch or len(flips) > MAX_PATCHED:
+            return Split(flips, {}, scored)
         worn: list[WeightFault] = []
         patches: Patches = {}
         for name, here in by_parameter(flips).items():
@@ -58,7 +64,7 @@ class Patcher:
                     features = {fault.index[product.transposed] for fault in here}
                     parts = patch_slices(features, values.shape[product.transposed], self._width)
                     patches[product] = [(part, product.prepare(values, part).clone()) for part in parts]
-        return Split(tuple(worn), patches)
+        return Split(tuple(worn), patches, scored)
 
 
 def patch_slices(features: set[int], n_features: int, width: int | None) -> list[slice]:

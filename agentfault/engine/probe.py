@@ -1,5 +1,6 @@
 """Finds, on this machine, kernels with which every path gives the same numbers, and builds the runner from them."""
 
+import copy
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agentfault.engine.architectures import context_length, linear_layers, on_one_device, why_no_shortcuts
+from agentfault.engine.architectures import context_length, linear_layers, norms, on_one_device, why_no_shortcuts
 from agentfault.engine.attention import BLOCK, attend, candidate_counts
-from agentfault.engine.batch import Span
+from agentfault.engine.batch import Span, TiledNorm
 from agentfault.engine.history import Timeline
+from agentfault.engine.identity import hooks
 from agentfault.engine.kernels import Kernel, candidate_kernels
 from agentfault.engine.patches import patch_slices
 from agentfault.engine.shortcuts import SHORTCUTS, ShortcutRunner
@@ -25,6 +27,8 @@ from agentfault.faults.shapes import attention_shape
 from agentfault.faults.sites import as_integers
 
 PATCH_WIDTH = 64
+NORM_ROWS = 16
+"""Below this many rows, CUDA sums a row in an order that depends on their number."""
 PROBE_TOKENS = 24
 ATTENTION_BLOCKS = (0, 1, 4, 11, 30, 63)
 
@@ -51,11 +55,12 @@ def set_up(module: Any, memory: int) -> Setup:
         why_none = "this device failed the probe"
     # Even without shortcuts, a CPU gains from multiplying in a format that it has instructions for.
     kernel = None
-    if on_one_device(module) and module.device.type == "cpu" and not getattr(module, "is_quantized", False):
+    own_products = getattr(module, "is_quantized", False) or hooks(module)
+    if on_one_device(module) and module.device.type == "cpu" and not own_products:
         kernel = next(filter(_runs, candidate_kernels(module.device, module.dtype)))
     runner = StockRunner(Weights(module, kernel))
     outputs = runner.block_outputs(tokens, Timeline())
-    return Setup(runner, f"{kernel or 'stock products'}; stock attention", _digest(outputs), why_none=why_none)
+    return Setup(runner, f"{kernel or 'stock products'}; eager attention", _digest(outputs), why_none=why_none)
 
 
 def _with_shortcuts(module: Any, tokens: list[int], memory: int) -> Setup | None:
@@ -67,8 +72,11 @@ def _with_shortcuts(module: Any, tokens: list[int], memory: int) -> Setup | None
     counts = next((counts for counts in options if _attention_agrees(*shape, counts, device, seen)), None)
     if not kernel or not counts:
         return None
+    tiles = [tuple(count for count in kernel.counts if count >= NORM_ROWS), (128,)]
+    if not (norm_counts := next((tile for tile in tiles if _norms_agree(module, tile, seen)), None)):
+        return None
     patch_width = PATCH_WIDTH if _products_agree(module, kernel, _patches_agree, seen) else None
-    runner = ShortcutRunner(Weights(module, kernel), counts, patch_width, memory)
+    runner = ShortcutRunner(Weights(module, kernel), counts, norm_counts, patch_width, memory)
     if not _passes_agree(runner, tokens, seen):
         return None
     attention = f"attention in {'tiles of' if len(counts) == 1 else 'blocks, from'} {counts[0]} rows"
@@ -131,25 +139,39 @@ def _patches_agree(kernel: Kernel, matrix: Tensor, rows: Tensor, full: Tensor) -
     return True
 
 
+def _norms_agree(module: Any, counts: tuple[int, ...], seen: list[Tensor]) -> bool:
+    """Every row count gives a row the same norm. It is read in float32, where no rounding hides a difference."""
+    for norm in {(type(norm), norm.weight.shape): norm for norm in norms(module).values()}.values():
+        tiled = TiledNorm(
+            copy.deepcopy(norm, {id(p): nn.Parameter(torch.ones_like(p)) for p in norm.parameters()}), counts
+        )
+        rows = _random(counts[-1], *norm.weight.shape, device=module.device)  # type: ignore[misc]
+        full = tiled.float()(rows)
+        if not all(_same(tiled(rows[1:n]), full[1:n]) for n in counts):
+            return False
+        seen.append(full[0])
+    return True
+
+
 def _attention_agrees(
     heads: int, key_heads: int, size: int, counts: tuple[int, ...], device: torch.device, seen: list[Tensor]
 ) -> bool:
     """A block of queries gives the same as its parts, near and far into the context."""
     random = partial(_random, device=device)
-    queries = random(heads, BLOCK, size) / size**0.5
+    queries, attended = random(heads, BLOCK, size), partial(attend, counts=counts, scaling=size**-0.5)
     keys, values = random(2, key_heads, (ATTENTION_BLOCKS[-1] + 1) * BLOCK, size)
     lengths = {1, BLOCK - 1, *(min(max(count * key_heads // heads, 1), BLOCK - 1) for count in counts)}
     for block in ATTENTION_BLOCKS:
-        full = attend(queries, keys, values, block * BLOCK, counts)
+        full = attended(queries, keys, values, block * BLOCK)
         for n in lengths:
-            if not _same(attend(queries[:, 1 : 1 + n], keys, values, block * BLOCK + 1, counts), full[:, 1 : 1 + n]):
+            if not _same(attended(queries[:, 1 : 1 + n], keys, values, block * BLOCK + 1), full[:, 1 : 1 + n]):
                 return False
         seen.append(full)
     return True
 
 
 def _passes_agree(runner: ShortcutRunner, tokens: list[int], seen: list[Tensor]) -> bool:
-    """The whole model gives the same logits in one pass as in a batched pass followed by a decoding step."""
+    """The whole model gives the same logits in one pass as in a batched pass followed by decoding steps."""
 
     def run(*spans: Span) -> list[Tensor]:
         with steady_weights():
@@ -158,8 +180,9 @@ def _passes_agree(runner: ShortcutRunner, tokens: list[int], seen: list[Tensor])
 
     one, other, neighbour = (Workspace(len(tokens), 0, [], []) for _ in range(3))
     tap = Tap(Timeline(), runner.places, 0)
-    (whole,) = run(Span(tokens, 0, one, tap, 4))
-    _, batched = run(Span(tokens[:-6:-1], 0, neighbour, tap, 1), Span(tokens[:-1], 0, other, tap, 3))
+    (whole,) = run(Span(tokens, 0, one, tap, 7))
+    _, batched = run(Span(tokens[:-6:-1], 0, neighbour, tap, 1), Span(tokens[:-4], 0, other, tap, 3))
+    (drafted,) = run(Span(tokens[-4:-1], len(tokens) - 4, other, tap, 3))
     (decoded,) = run(Span(tokens[-1:], len(tokens) - 1, other, tap, 1))
     seen.append(whole)
-    return _same(whole, torch.cat([batched, decoded]))
+    return _same(whole, torch.cat([batched, drafted, decoded]))

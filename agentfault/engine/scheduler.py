@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 
 from agentfault.engine.architectures import context_length
+from agentfault.engine.identity import state
 from agentfault.engine.memo import Memo, question
 from agentfault.engine.probe import set_up
 from agentfault.engine.requests import ENGINES, ContextError, Reply, Request
-from agentfault.engine.weights import checksum
 from agentfault.engine.writing import Writing
 from agentfault.errors import unknown, whole_number
 from agentfault.faults.base import Fault
@@ -34,7 +34,7 @@ class Engine:
         self._active: list[Writing] = []
         self._stepping = False
         self._memo = Memo()
-        self.checksum = self.call(lambda: checksum(module))
+        self.state = self.call(lambda: state(module))
         self.setup = self.call(lambda: set_up(module, memory))
 
     def submit(self, request: Request) -> Future[Reply]:

@@ -8,9 +8,10 @@
 A request for the plain engine takes none: it runs alone on flipped weights, one token at a time.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from agentfault.engine.attention import BLOCK
 from agentfault.engine.batch import Batch, Span
 from agentfault.engine.drafts import CleanReplies, Drafter
 from agentfault.engine.history import Timeline
+from agentfault.engine.overflow import Site, first_overflow
 from agentfault.engine.patches import Patcher, Split
 from agentfault.engine.prefixes import Prefixes
 from agentfault.engine.taps import Places, Tap
@@ -40,25 +42,37 @@ WORKING_SHARE, CLEAN_SHARE, FAULTED_SHARE = 0.36, 0.48, 0.16
 
 @dataclass
 class _State:
-    """What a reply in progress holds. `splits` has its weight faults by the start of each stretch."""
+    """What a reply in progress holds. `splits` has its weight faults by the start of each stretch.
+
+    It is `wrecked` if a masked score overflows in its prompt. That makes every logit NaN, and is kept out of the
+    caches, since it hangs on where the prompt ends.
+    """
 
     workspace: Workspace
     splits: dict[int, Split]
     drafter: Drafter | None
+    wrecked: bool = False
 
 
 class ShortcutRunner:
     """`patch_width` is that of `Patcher`. `clean_capacity` is how many tokens of clean runs the cache holds."""
 
-    def __init__(self, weights: Weights, attention_counts: tuple[int, ...], patch_width: int | None, memory: int):
+    def __init__(
+        self,
+        weights: Weights,
+        attention_counts: tuple[int, ...],
+        norm_counts: tuple[int, ...],
+        patch_width: int | None,
+        memory: int,
+    ) -> None:
         module: Any = weights.module
         blocks, (_, key_heads, head_size) = decoder_blocks(module), attention_shape(module)
         self.weights = weights
         self.places = Places(watched(weights.source), skips=True)
         self.work: Counter[str] = Counter()
-        self._layers = len(blocks)
+        self._blocks, self._layers, self._dtype = list(blocks), len(blocks), module.dtype
         self._patcher = Patcher(weights, patch_width)
-        self.batch = Batch(module, blocks, attention_counts, self.places)
+        self.batch = Batch(module, blocks, attention_counts, norm_counts, self.places)
         self._cache_bytes = self._layers * 8 * head_size * key_heads
         self._noted_bytes = self._layers * module.config.hidden_size * module.dtype.itemsize + 4 * len(
             self.places.names
@@ -81,7 +95,7 @@ class ShortcutRunner:
         ):
             return False
         if request.engine == "plain":
-            splits = {part.start: Split(self.weights.flips(part.weights), {}) for part in timeline.stretches}
+            splits = self._splits(timeline, patch=False)
             self._states[writing] = _State(Workspace(len(request.prompt), 0, [], []), splits, None)
             return True
         drafter = self._clean_replies.drafter(request)
@@ -122,7 +136,20 @@ class ShortcutRunner:
                 self._clean_replies.add(writing.request, writing.written)
 
     def block_outputs(self, tokens: list[int], timeline: Timeline) -> list[Tensor]:
-        """Each block's output for these tokens. A cached input of one block is the output of the one before."""
+        """Each block's output for these tokens."""
+        outputs, _ = self._read(tokens, timeline)
+        return [torch.cat(outputs.pop(layer)) for layer in range(self._layers)]
+
+    def first_overflow(self, tokens: list[int], n_prompt: int, timeline: Timeline) -> Site | None:
+        def read() -> Site | None:
+            _, workspace = self._read(tokens, timeline)
+            masked = len(timeline.stretches) == 1 and workspace.masked_overflow(n_prompt, self._dtype)
+            return Site(masked[0], "masked attention scores", masked[1]) if masked else None
+
+        return first_overflow(self.weights.source, self._blocks, read)
+
+    def _read(self, tokens: list[int], timeline: Timeline) -> tuple[dict[int, list[Tensor]], Workspace]:
+        """A cached input of one block is the output of the one before."""
         first_layer = self._patcher.first_layer(timeline.faults)
         workspace = Workspace(len(tokens), first_layer, [], self.prefixes.clean.find((), tokens) if first_layer else [])
         shared, tap, splits = workspace.shared, Tap(timeline, self.places, 0), self._splits(timeline)
@@ -130,10 +157,10 @@ class ShortcutRunner:
         start = 0
         while start < len(tokens):
             room = timeline.room(start, min(PASS_TOKENS, (shared if start < shared else len(tokens)) - start))
-            worn, patches = splits[timeline.at(start).start]
-            self._run([Span(tokens[start : start + room], start, workspace, tap, 0, patches, outputs)], worn)
+            split = splits[timeline.at(start).start]
+            self._run([Span(tokens[start : start + room], start, workspace, tap, 0, split, outputs)], split.worn)
             start += room
-        return [torch.cat(outputs.pop(layer)) for layer in range(self._layers)]
+        return outputs, workspace
 
     def _run(self, spans: list[Span], worn: tuple[WeightFault, ...]) -> list[Tensor]:
         self.work["passes"] += 1
@@ -148,8 +175,8 @@ class ShortcutRunner:
         noted = 0 if writing.timeline.faults else tokens - (state.workspace.reused if state else 0)
         return tokens * self._cache_bytes + noted * self._noted_bytes
 
-    def _splits(self, timeline: Timeline) -> dict[int, Split]:
-        split = cache(self._patcher.split)
+    def _splits(self, timeline: Timeline, patch: bool = True) -> dict[int, Split]:
+        split = cache(partial(self._patcher.split, patch=patch))
         return {part.start: split(part.weights) for part in timeline.stretches}
 
     def _split_of(self, writing: Writing) -> Split:
@@ -168,11 +195,13 @@ class ShortcutRunner:
         if state.drafter and start < state.workspace.shared:
             tokens = tokens[: common_length(tokens, state.drafter.clean_tokens[start:])]
         n_logits = max(len(tokens) - writing.n_pending + 1, 0)
-        return Span(tokens, start, state.workspace, writing.tap, n_logits, self._split_of(writing).patches)
+        return Span(tokens, start, state.workspace, writing.tap, n_logits, self._split_of(writing))
 
     def _advance(self, writing: Writing, span: Span, logits: Tensor) -> list[int]:
         state, was_reading = self._states[writing], not writing.written
-        new = writing.advance(span.tokens, logits)
+        if was_reading and len(logits) and len(writing.timeline.stretches) == 1:
+            state.wrecked = bool(state.workspace.masked_overflow(len(writing.tokens), self._dtype))
+        new = writing.advance(span.tokens, logits * math.nan if state.wrecked else logits)
         if state.drafter and new:
             for token in new:
                 state.drafter.accept(token)

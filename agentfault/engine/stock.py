@@ -1,4 +1,4 @@
-"""Runs any architecture through its own attention and cache: one reply at a time, one token at a time."""
+"""Runs any architecture through its own eager attention and cache: one reply at a time, one token at a time."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from agentfault.engine.architectures import decoder_blocks, watched
 from agentfault.engine.history import Timeline
+from agentfault.engine.overflow import Site, first_overflow
 from agentfault.engine.taps import Gauge, Places, Rows, Tap
 from agentfault.engine.weights import Weights
 from agentfault.engine.writing import Writing
@@ -27,6 +28,7 @@ class StockRunner:
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
+        weights.module.set_attn_implementation("eager")  # type: ignore[operator]
         self.places = Places(watched(weights.source), skips=False)
         self._blocks = decoder_blocks(weights.module)
         self._caches: dict[Writing, Any] = {}
@@ -44,10 +46,17 @@ class StockRunner:
 
     def step(self, writings: list[Writing]) -> list[list[int]]:
         (writing,) = writings
-        fed = writing.tokens[writing.computed :]
-        output = self._forward(fed, writing.computed, writing.timeline, writing.tap, self._caches[writing])
+        module: Any = self.weights.module
+        cache, start = self._caches[writing], writing.computed
+        # A model may ask for its cache to be made anew, as Phi does when its position encoding changes.
+        if cache is not None:
+            asked = module.prepare_inputs_for_generation(torch.tensor([writing.tokens]), cache=cache, use_cache=True)
+            if asked.get("cache") is None:
+                writing.tap.forget(start)
+                cache, start = None, 0
+        output = self._forward(writing.tokens[start:], start, writing.timeline, writing.tap, cache)
         self._caches[writing] = output.cache
-        return [writing.advance(fed, output.logits[0, -1:])]
+        return [writing.advance(writing.tokens[writing.computed :], output.logits[0, -1:])]
 
     def finish(self, writing: Writing) -> None:
         del self._caches[writing]
@@ -56,6 +65,14 @@ class StockRunner:
         outputs: list[Tensor] = []
         self._forward(tokens, 0, timeline, Tap(timeline, self.places, 0), None, outputs)
         return outputs
+
+    def first_overflow(self, tokens: list[int], n_prompt: int, timeline: Timeline) -> Site | None:
+        def read() -> None:
+            tap, cache, start = Tap(timeline, self.places, 0), None, 0
+            for end in range(n_prompt, len(tokens) + 1):
+                cache, start = self._forward(tokens[start:end], start, timeline, tap, cache).cache, end
+
+        return first_overflow(self.weights.source, list(self._blocks), read)
 
     def _forward(
         self,

@@ -71,6 +71,10 @@ class Tap:
         first, later = ([], peaks) if kept else (peaks[0].tolist(), peaks[1:])
         return tuple(later.max(axis=0, initial=0).tolist()), tuple(first)
 
+    def forget(self, position: int) -> None:
+        """Drop the strikes before `position`, whose values are computed anew."""
+        self._due = [(at, strike) for at, strike in self._due if at >= position]
+
     def flip_output(self, layer: int, start: int, outputs: Tensor) -> None:
         """Strike a block's `outputs`, which are those of the positions from `start`."""
         for at, strike in self._due:
@@ -80,12 +84,14 @@ class Tap:
 
     def flip_cache(self, layer: int, start: int, keys: Tensor, values: Tensor) -> None:
         """Strike a layer's buffers with each fault that has come by position `start`, once."""
-        for at, strike in list(self._due):
+        due, self._due = self._due, []
+        for at, strike in due:
             fault = strike.fault
             if isinstance(fault, CacheFlip) and fault.layer == layer and at <= start:
-                self._due.remove((at, strike))
                 head, feature = fault.index
                 self._flip(strike, keys if fault.part == "key" else values, (head, strike.position, feature))
+            else:
+                self._due.append((at, strike))
 
     def unflip(self, tensors: dict[Slot, Tensor], start: int) -> None:
         """Give copies of the buffers from `start` their entries as computed, which earlier positions need."""

@@ -4,33 +4,21 @@ The user's module is never written to, and what `inject()` shows there never rea
 """
 
 import copy
-import hashlib
 from collections.abc import Iterable
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from agentfault.engine.architectures import linear_layers
+from agentfault.engine.identity import hooks
 from agentfault.engine.kernels import Kernel
 from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import WeightFault
 from agentfault.faults.injection import shows_faults, steady_weights, values_under
-from agentfault.faults.sites import as_integers, expand
+from agentfault.faults.sites import expand
 
 HEAD_ROWS = 64
 """The most rows that go through the output head at once. It is the largest matrix, and slow to probe."""
-
-
-def checksum(module: nn.Module) -> str:
-    """A digest of the clean weights, from the sums of their bits along rows and along columns."""
-    digest = hashlib.sha256()
-    with steady_weights():
-        for parameter in module.parameters():
-            if not parameter.is_meta and parameter.numel():
-                bits = as_integers(values_under(parameter)).reshape(len(parameter) if parameter.ndim else 1, -1)
-                for axis in (0, 1):
-                    digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
 
 
 def by_parameter(faults: Iterable[WeightFault]) -> dict[str, list[WeightFault]]:
@@ -74,12 +62,13 @@ class Product(nn.Module):
 
 
 class Weights:
-    """A copy of `source` that shares its memory. With a `kernel`, its linear layers are `Product`s."""
+    """A copy of `source` that shares its weights and hooks. With a `kernel`, its linear layers are `Product`s."""
 
     def __init__(self, source: nn.Module, kernel: Kernel | None) -> None:
         self.source = source
         self.sources = dict(source.named_parameters())
-        shared: dict[int, object] = {id(buffer): buffer for buffer in source.buffers()}
+        offloaded = (getattr(getattr(part, "_hf_hook", None), "weights_map", None) for part in source.modules())
+        shared: dict[int, object] = {id(kept): kept for kept in (*offloaded, *(hook for _, hook in hooks(source)))}
         shared |= {id(parameter): nn.Parameter(parameter.data, False) for parameter in source.parameters()}
         self.module = copy.deepcopy(source, shared).eval()
         self.products: dict[str, list[Product]] = {}

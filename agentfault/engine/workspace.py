@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from agentfault.engine.attention import BLOCK, block_end
+from agentfault.engine.attention import BLOCK, block_end, masked_overflow
 from agentfault.engine.cache import Path, Slot, parts, path_length
 
 
@@ -36,7 +36,7 @@ class Workspace:
         return min(self._onset, self.shared)
 
     def write(self, slot: Slot, start: int, new: Tensor) -> Tensor:
-        """Put keys or values at positions from `start`, and return the whole buffer, in float32."""
+        """Put queries, keys or values at positions from `start`, and return the whole buffer, in float32."""
         end = start + new.shape[1]
         buffer = self._buffers.get(slot)
         if buffer is None or buffer.shape[1] < end:
@@ -47,6 +47,14 @@ class Workspace:
             buffer = self._buffers[slot] = grown
         buffer[:, start:end] = new
         return buffer
+
+    def masked_overflow(self, length: int, dtype: torch.dtype) -> tuple[int, int] | None:
+        """The block and position at which a masked score overflows in a prompt of this length."""
+        for layer in sorted(layer for part, layer in self._buffers if part == "queries"):
+            queries, keys = (self._buffers[part, layer][:, :length] for part in ("queries", "keys"))
+            if (position := masked_overflow(queries, keys, dtype)) is not None:
+                return layer, position
+        return None
 
     def note_inputs(self, layer: int, start: int, new: Tensor) -> None:
         """Note what `layer` is fed from `start` on, in place of any draft that was wrong."""

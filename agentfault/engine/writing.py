@@ -67,7 +67,8 @@ class Writing:
         assert self.stop_reason
         request = self.request
         peaks, first = self.tap.largest(len(request.prompt) - 1, self.computed) if request.watch.peaks else ((), ())
-        hits = (hit for hit in self.tap.hits if hit.fault in request.faults and hit.fault.turn == request.turn)
+        due = set(request.faults) if self.tap.hits else ()
+        hits = (hit for hit in self.tap.hits if hit.fault in due and hit.fault.turn == request.turn)
         written, top = tuple(self.written), tuple(self._top)
         return Reply(written, self.stop_reason, self._nonfinite_at, top, peaks, first, tuple(hits))
 

@@ -1,11 +1,14 @@
 """What all faults have in common."""
 
 import inspect
+from functools import cache
 from typing import Any, ClassVar, Literal
 
 Level = Literal["hardware", "runtime", "team"]
 Moment = tuple[int, int]
 """A turn of one agent and a token of its reply, both from 0. Token 0 comes with the reading of the prompt."""
+
+_signature = cache(inspect.signature)
 
 
 class Fault:
@@ -19,7 +22,7 @@ class Fault:
 
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments that do not have their default. They make this fault again, also from JSON."""
-        parameters = inspect.signature(type(self)).parameters.values()
+        parameters = _signature(type(self)).parameters.values()
         return {p.name: getattr(self, p.name) for p in parameters if getattr(self, p.name) != p.default}
 
     def __repr__(self) -> str:

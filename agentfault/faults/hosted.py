@@ -13,6 +13,11 @@ def hosted_name(model: Any) -> str | None:
     return str(model) if any(kind.__module__.startswith("inspect_ai.model") for kind in type(model).__mro__) else None
 
 
+def same_hosted(one: Any, other: Any) -> bool:
+    """Two objects are two models, whatever they are called. A name stands for every model of that name."""
+    return one is other or (str in (type(one), type(other)) and hosted_name(one) == hosted_name(other))
+
+
 def checked_fault(fault: object) -> Fault:
     if not isinstance(fault, Fault):
         raise TypeError(f"Expected a fault such as BitFlip(...), not {fault!r:.100}.")

@@ -14,7 +14,7 @@ from agentfault.bits import WeightChange
 from agentfault.faults.base import Fault
 from agentfault.faults.biterrors import BitErrors
 from agentfault.faults.bitflip import StuckAt, Timed, WeightFault
-from agentfault.faults.sites import expand, stored
+from agentfault.faults.sites import expand, resolve, stored
 from agentfault.faults.storage import Patterns, from_integers, read, write
 from agentfault.views.markup import MOST_ROWS
 
@@ -51,8 +51,13 @@ class Showing:
     """A `with` block in which `module` holds these resolved faults."""
 
     def __init__(self, module: nn.Module, faults: Iterable[Timed]) -> None:
-        self.module, self.faults, self.thread = module, tuple(faults), threading.get_ident()
+        self.module, self.faults = module, tuple(faults)
         self._made: list[_Shown] = []
+
+    def under_names_of(self, module: nn.Module) -> list[Fault]:
+        """Those of its faults that are in parameters of `module`, which may hold its own module or be part of it."""
+        by_id = {id(shown.parameter): shown.blocks.get(self, ()) for shown in self._made}
+        return [replace(f, parameter=name) for name, p in module.named_parameters() for f in by_id.get(id(p), ())]
 
     def __enter__(self) -> None:
         by_name: dict[str, list[WeightFault]] = {}
@@ -60,7 +65,6 @@ class Showing:
             by_name.setdefault(fault.parameter, []).append(fault)
         try:
             with _turnstile, _weights:
-                _open.append(self)
                 for name, faults in by_name.items():
                     parameter = self.module.get_parameter(name)
                     shown = _shown.get(id(parameter)) or _Shown(parameter)
@@ -74,7 +78,7 @@ class Showing:
 
     def __exit__(self, *exception: object) -> None:
         interrupt = None
-        while self in _open:
+        while self._made:
             try:
                 self._undo()
             except KeyboardInterrupt as error:  # The weights come first; the interrupt follows.
@@ -90,23 +94,6 @@ class Showing:
                 if not shown.blocks and _shown.get(id(shown.parameter)) is shown:
                     del _shown[id(shown.parameter)]
             self._made = []
-            _open.remove(self)
-
-
-_open: list[Showing] = []
-
-
-def injected(module: nn.Module) -> tuple[Fault, ...]:
-    """The faults that the calling thread has in force in `module`, under that module's names."""
-    faults: list[Fault] = []
-    for block in [block for block in list(_open) if block.thread == threading.get_ident()]:
-        if block.module is module:
-            faults += block.faults
-            continue
-        by_id = {id(shown.parameter): shown.blocks[block] for shown in block._made}
-        for name, parameter in module.named_parameters():
-            faults += [replace(fault, parameter=name) for fault in by_id.get(id(parameter), ())]
-    return tuple(faults)
 
 
 def describe(module: nn.Module, faults: Iterable[Fault]) -> tuple[WeightChange, ...]:
@@ -121,10 +108,12 @@ def describe(module: nn.Module, faults: Iterable[Fault]) -> tuple[WeightChange, 
         return storage.change(here[:-1], fault, from_integers([clean], parameter.dtype)[0])
 
     changes: list[WeightChange] = []
-    for fault in (fault for fault in faults if isinstance(fault, Timed)):
-        own = map(change, _in_weights(module, [fault]))
-        with _turnstile, _weights:
-            changes += heapq.nlargest(MOST_ROWS, own, _size) if isinstance(fault, BitErrors) else own
+    with _turnstile, _weights:
+        for fault in resolve(module, faults):
+            if isinstance(fault, BitErrors):
+                changes += heapq.nlargest(MOST_ROWS, map(change, _in_weights(module, [fault])), _size)
+            elif isinstance(fault, WeightFault):
+                changes.append(change(fault))
     return tuple(changes)
 
 
@@ -132,7 +121,10 @@ def alters(module: nn.Module, fault: Fault) -> bool:
     """False for stuck bits that have their value anyway, and for a `BitErrors` that flips no bit."""
     if isinstance(fault, BitErrors):
         return bool(expand(module, [fault]))
-    return not isinstance(fault, StuckAt) or bool(describe(module, [fault])[0].bits)
+    if not isinstance(fault, StuckAt):
+        return True
+    with _turnstile, _weights:
+        return bool(_held(module.get_parameter(fault.parameter), [fault]))
 
 
 @contextmanager

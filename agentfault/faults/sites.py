@@ -128,7 +128,7 @@ def _check(fault: WeightFault, parameter: Tensor) -> str:
     """The format of a fault that fits `parameter`."""
     name, shape = fault.parameter, tuple(parameter.shape)
     storage = storage_of(name, parameter).name
-    _refuse_offloaded(name, parameter)
+    refuse_offloaded(name, parameter)
     if len(fault.index) != len(shape):
         raise ValueError(f"{name} has shape {shape}, so its index needs {len(shape)} numbers, not {fault.index}.")
     closest = tuple(min(at, size - 1) for at, size in zip(fault.index, shape, strict=True))
@@ -141,9 +141,12 @@ def _check(fault: WeightFault, parameter: Tensor) -> str:
     return storage
 
 
-def _refuse_offloaded(name: str, parameter: Tensor) -> None:
+def refuse_offloaded(name: str, parameter: Tensor) -> None:
     if parameter.is_meta:
-        raise ValueError(f"{name} is offloaded, so a flip would not reach it. Load the model with it in memory.")
+        raise ValueError(
+            f"{name} is offloaded, so a flip would not reach it. Load the model with it in memory, "
+            "or keep to the weights that are there, with layers=."
+        )
 
 
 def _checked_format(fault: WeightFault | BitErrors, place: str, storage: str) -> str:
@@ -159,7 +162,7 @@ def _exposed(module: nn.Module, fault: BitErrors) -> tuple[tuple[Region, tuple[i
     """Each region that `fault` covers, with the bits of each number there that may flip."""
     regions = []
     for name, parameter in select(module, fault.layers or None, fault.modules or "all").items():
-        _refuse_offloaded(name, parameter)
+        refuse_offloaded(name, parameter)
         regions += [Region.of(name, parameter, scale) for scale in ([False, True] if codes_of(parameter) else [False])]
     widest = max(region.width for region in regions)
     if fault.bits and fault.bits[-1] >= widest:

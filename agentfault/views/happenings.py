@@ -40,7 +40,8 @@ def happenings_text(run: "Run") -> list[str]:
 
 
 def _unfired(run: "Run") -> list[str]:
-    return [capped(repr(fault), 200) for fault in run.faults if fault not in run.fired][:MOST_ROWS]
+    fired = set(run.fired)
+    return [capped(repr(fault), 200) for fault in run.faults if fault not in fired][:MOST_ROWS]
 
 
 def _firings(run: "Run") -> list[list[str]]:

@@ -1,5 +1,6 @@
 """A trace from cause to effect, for a terminal and for a notebook."""
 
+import html
 from typing import TYPE_CHECKING
 
 from agentfault.views.happenings import happenings_html, happenings_text
@@ -47,6 +48,7 @@ _INEXACT = "Inexact: a hosted model does not repeat itself, so what follows the 
 def trace_text(trace: "Trace") -> str:
     rows = [printable(trace.evidence).replace("\n", " "), *_caveats(trace)]
     rows += indented(_cause(trace), faults_text(trace.faulty.faults, trace.changes)) + happenings_text(trace.faulty)
+    rows += [printable(f"First overflow: {place}") for place in _overflow(trace)]
     if trace.layers is not None:
         rows.append("Layers: {} by {:,} tokens, in .layers and .figure()".format(*trace.layers.shape))
     if (split := trace.first_divergence) and not _respelt(trace, split):
@@ -77,9 +79,10 @@ def trace_html(trace: "Trace") -> str:
     if trace.faulty.faults:
         parts.append(section(_cause(trace), faults_html(trace.faulty.faults, trace.changes)))
     parts.append(happenings_html(trace.faulty))
+    parts += [section("First overflow", f"<div>{code(place)}</div>") for place in _overflow(trace)]
     if (split := trace.first_divergence) and not _respelt(trace, split):
         clean, faulty = (_top_html(*side, colour) for side, colour in zip(_tops(split), (CLEAN, FAULTY), strict=True))
-        parts.append(section(_place(split), table(HEADS, [[clean, faulty]], wide=True)))
+        parts.append(section(html.escape(_place(split)), table(HEADS, [[clean, faulty]], wide=True)))
     parts.append(messages_html(trace.faulty, trace.clean))
     parts.append(section("Transcripts", _transcripts_html(trace)))
     if trace.environment:
@@ -99,6 +102,15 @@ def _respelt(trace: "Trace", split: "Divergence") -> bool:
 
 def _caveats(trace: "Trace") -> list[str]:
     return [_INEXACT] if "exact" in trace.faulty.numerics else []
+
+
+def _overflow(trace: "Trace") -> list[str]:
+    if not (first := trace.overflow):
+        return []
+    place = "the logits" if first.layer is None else f"layer {first.layer}, {first.place}"
+    token = first.position - trace.faulty.turns[first.turn].input_tokens
+    at = f"token {first.position} of the prompt" if token < 0 else f"token {token} of the reply"
+    return [f"{place}, while reading {at} in turn {first.turn}"]
 
 
 def _cause(trace: "Trace") -> str:

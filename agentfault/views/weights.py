@@ -37,8 +37,8 @@ def faults_text(faults: Sequence["Fault"], changes: Sequence["WeightChange"]) ->
 
 def _others(faults: Sequence["Fault"]) -> list[str]:
     others = [fault for fault in faults if not {"index"} <= fault.arguments().keys() <= _SHOWN]
-    lines = [repr(fault) + (_MANY if "rate" in vars(fault) and fault.level == "hardware" else "") for fault in others]
-    return [*lines[:MOST_ROWS], *more(len(lines), MOST_ROWS)]
+    lines = [repr(f) + (_MANY if "rate" in vars(f) and f.level == "hardware" else "") for f in others[:MOST_ROWS]]
+    return [*lines, *more(len(others), MOST_ROWS)]
 
 
 def _change(change: "WeightChange") -> str:

@@ -103,8 +103,8 @@ def test_a_kernel_whose_rows_depend_on_their_number_is_passed_over(monkeypatch):
 @pytest.mark.parametrize("where", ["keys", "values"])
 def test_a_wrecked_position_does_not_reach_earlier_ones(where, bad):
     queries, keys, values = torch.randn(3, 2, 128, 8, generator=torch.Generator().manual_seed(0))
-    clean = attend(queries, keys, values, 0, (16,))
+    clean = attend(queries, keys, values, 0, (16,), 1)
     {"keys": keys, "values": values}[where][:, 70] = bad
-    wrecked = attend(queries, *quarantine(keys, values), 0, (16,))
+    wrecked = attend(queries, *quarantine(keys, values), 0, (16,), 1)
     assert torch.equal(wrecked[:, :70], clean[:, :70])
     assert not torch.equal(wrecked[:, 70:], clean[:, 70:])

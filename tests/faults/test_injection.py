@@ -1,7 +1,6 @@
 import itertools
 import linecache
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 import agentfault as af
 from agentfault import BitFlip
 from agentfault.bits import FORMATS, mask
-from agentfault.faults.injection import injected
+from agentfault.faults.scope import injected
 from agentfault.faults.sites import as_integers
 from tests.tiny import tiny_model, tiny_module, tiny_tokenizer
 
@@ -116,14 +115,13 @@ def test_a_tied_head_answers_to_both_names():
         assert [fault.parameter for fault in injected(module)] == ["model.embed_tokens.weight"]
 
 
-def test_faults_belong_to_the_thread_and_are_found_from_any_handle():
+def test_faults_are_found_from_any_handle():
     model = tiny_model()
     fault = BitFlip("model.layers.1.self_attn.q_proj.weight", (0, 0), 3, format="bfloat16")
     inner = BitFlip("q_proj.weight", (0, 0), 3)
     for block in ((model, fault), (model.module, fault), (model.module.model.layers[1].self_attn, inner)):
-        with af.inject(*block), ThreadPoolExecutor(1) as other:
+        with af.inject(*block):
             assert injected(model.module) == (fault,)
-            assert other.submit(injected, model.module).result() == ()
 
 
 @pytest.mark.parametrize("storage", ["bfloat16", "float16"])

@@ -19,6 +19,7 @@ PATIENCE = 600
 """Seconds to wait for anything."""
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+NO_BROWSER = "This needs Chromium or Chrome on the PATH. On Debian or Ubuntu: apt-get install chromium"
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false"},
     "notebook-extension/tracker": {"windowingMode": "none"},
@@ -76,7 +77,7 @@ class Lab:
 @contextmanager
 def jupyterlab(width=1280, height=720):
     if CHROMIUM is None:
-        raise RuntimeError("This needs Chromium or Chrome on the PATH.")
+        raise RuntimeError(NO_BROWSER)
     expect.set_options(timeout=PATIENCE * 1000)
     with TemporaryDirectory() as home, _server(Path(home)) as place, sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(

@@ -1,5 +1,6 @@
 """The widgets in real JupyterLab, as a user works them."""
 
+import os
 import re
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.widgets.lab import jupyterlab
+from tests.widgets.lab import CHROMIUM, NO_BROWSER, jupyterlab
 from tests.widgets.screenshots import fit
 
 NOTEBOOKS = Path(__file__).resolve().parents[2] / "notebooks"
@@ -29,6 +30,8 @@ pytestmark = pytest.mark.real
 
 @pytest.fixture(scope="module")
 def lab():
+    if CHROMIUM is None and not os.environ.get("CI"):
+        pytest.skip(NO_BROWSER)
     with jupyterlab() as lab:
         yield lab
 
