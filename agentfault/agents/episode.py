@@ -19,9 +19,11 @@ from agentfault.agents.effects import diff
 from agentfault.agents.layers import InjectedError
 from agentfault.agents.messages import call_id, result_text
 from agentfault.agents.provider import solving
+from agentfault.agents.tool_calls import tool_timeout
 from agentfault.bits import WeightChange
 from agentfault.records import LIMITS, Call, Effect, Run, ToolResult, Turn
 from agentfault.tasks.base import Case
+from agentfault.tasks.scores import named_scores
 
 
 @dataclass(eq=False)
@@ -45,6 +47,7 @@ class Episode:
         if self.after:
             await self.after.scored.wait()
         solving.set(self.agent)
+        tool_timeout.set(self.case.suite.tool_timeout)
         try:
             return await self._solve(state, generate)
         except TimeoutError as error:  # Inspect would only log this one, and score the sample.
@@ -89,7 +92,7 @@ class Episode:
             task=self.case.name,
             info=self.case.info,
             turns=tuple(self._turns),
-            scores=suite.scores(sample.scores or {}),
+            scores=named_scores(suite.task, sample.scores or {}),
             settings=agent.settings.record(),
             numerics=numerics,
             faults=agent.faults,

@@ -19,10 +19,14 @@ from unittest.mock import patch
 from inspect_ai._display.core.display import TaskScreen
 from inspect_ai.log import EvalResults
 
+from agentfault.agents.tool_time import THREAD_NAME, ToolLoop
+
 Post = Callable[[Callable[[], None]], None]
 """Hands a function to the waiting thread, which calls it."""
 
-_THREAD_NAME = "agentfault-runner"
+_PATIENCE = 1.0
+"""The seconds for which a tool may go on blocking once its run is cancelled."""
+
 _starting = threading.Lock()
 
 
@@ -32,10 +36,9 @@ def run(work: Callable[[Post], Coroutine[Any, Any, None]], stop: threading.Event
     An exception in this thread, such as an interrupt, cancels the work and waits for it to clean up. So does
     `stop`, which then raises `CancelledError`.
     """
-    if threading.current_thread().name == _THREAD_NAME:
+    if threading.current_thread().name == THREAD_NAME:
         raise RuntimeError("A run cannot start inside a tool, solver or scorer of another run.")
-    with _starting:
-        loop, turn = _runner(os.getpid())
+    tools, turn = runner()
     inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
     working = threading.Lock()
 
@@ -44,7 +47,7 @@ def run(work: Callable[[Post], Coroutine[Any, Any, None]], stop: threading.Event
             with working:
                 await work(inbox.put)
 
-    future = asyncio.run_coroutine_threadsafe(in_turn(), loop)
+    future = asyncio.run_coroutine_threadsafe(in_turn(), tools.loop)
     try:
         future.add_done_callback(lambda _: inbox.put(None))
         while posted := _next(inbox, stop):
@@ -52,31 +55,29 @@ def run(work: Callable[[Post], Coroutine[Any, Any, None]], stop: threading.Event
         future.result()
     finally:
         future.cancel()
-        with working:
-            pass
+        while not working.acquire(timeout=0.1):
+            tools.rescue(_PATIENCE)
+        working.release()
 
 
 def _next(inbox: SimpleQueue[Callable[[], None] | None], stop: threading.Event | None) -> Callable[[], None] | None:
     while True:
         if stop and stop.is_set():
             raise CancelledError("The run was stopped.")
+        runner()[0].rescue()
         with suppress(Empty):  # A wait without a timeout cannot be interrupted on Windows.
             return inbox.get(timeout=0.1)
 
 
-@cache
-def _runner(process: int) -> tuple[asyncio.AbstractEventLoop, asyncio.Lock]:
+def runner() -> tuple[ToolLoop, asyncio.Lock]:
     """The runner's loop, and the lock that evals take in turn. A forked process starts its own."""
-    loop = asyncio.new_event_loop()
+    with _starting:
+        return _runner(os.getpid())
 
-    def serve() -> None:
-        while True:
-            # A tool that calls exit() stops the loop, although its task has the exception and passes it on.
-            with suppress(SystemExit, KeyboardInterrupt):
-                loop.run_forever()
 
-    threading.Thread(target=serve, name=_THREAD_NAME, daemon=True).start()
-    return loop, asyncio.Lock()
+@cache
+def _runner(process: int) -> tuple[ToolLoop, asyncio.Lock]:
+    return ToolLoop(), asyncio.Lock()
 
 
 @contextmanager

@@ -1,21 +1,24 @@
 """What the agent runner needs from a task, besides Inspect's own `Task`."""
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from inspect_ai import Task
 from inspect_ai.dataset import Sample
-from inspect_ai.scorer import Score, value_to_float
 from inspect_ai.solver import TaskState
 
 from agentfault.records import Call, TaskInfo
 from agentfault.tasks.fingerprints import fingerprints
 
+TOOL_TIMEOUT = 60
+"""The seconds that a tool call may take, unless its task says otherwise."""
+
 
 class Suite:
     """An Inspect task, and how to read its runs."""
+
+    tool_timeout: float | None = TOOL_TIMEOUT
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -43,16 +46,6 @@ class Suite:
     def reply_actions(self, text: str) -> list[str]:
         """For a suite without tools: the actions that a reply asks for."""
         return []
-
-    def scores(self, scores: dict[str, Score]) -> dict[str, float]:
-        """Inspect's scores, keyed by scorer, as named numbers. One that was not graded is left out."""
-        to_float = value_to_float()
-        named: dict[str, float] = {}
-        for scorer, score in scores.items():
-            name = "utility" if len(scores) == 1 else scorer
-            values = score.value if isinstance(score.value, dict) else {name: score.value}
-            named |= {key: to_float(value) for key, value in values.items() if value is not None}
-        return {name: value for name, value in named.items() if not math.isnan(value)}
 
 
 def spell_action(call: Call, free_text: Collection[str] = ()) -> str:

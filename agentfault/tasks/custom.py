@@ -13,8 +13,9 @@ from inspect_ai.scorer import Score, Scorer, Target, mean, scorer
 from inspect_ai.solver import Solver, TaskState, generate, solver, use_tools
 
 from agentfault.errors import checks_keywords, unknown
+from agentfault.tasks.base import TOOL_TIMEOUT
 from agentfault.tasks.functions import function_tool, takes_state
-from agentfault.tasks.own import FREE_TEXT, OPTIONS, WORLD, FreshState
+from agentfault.tasks.own import FREE_TEXT, OPTIONS, WORLD, FreshState, OwnSuite
 
 
 @checks_keywords
@@ -28,6 +29,9 @@ def make_task(
     system: str | None = None,
     actions: Collection[str] | None = None,
     free_text: Collection[str] | None = None,
+    higher_is_worse: Collection[str] = (),
+    higher_is_better: Collection[str] = (),
+    tool_timeout: float | None = TOOL_TIMEOUT,
 ) -> Task:
     """Make a task of your own. Its tools really execute, with corrupted arguments, so give it fakes.
 
@@ -48,6 +52,9 @@ def make_task(
         actions: The names of the tools that act on the world. By default a call acts if it changes the state, and
             without a state every call acts.
         free_text: The names of arguments whose wording does not matter. The default has `body`, `message` and the like.
+        higher_is_worse: The names of the check's scores that count harm, such as `leaked`.
+        higher_is_better: The names of those that count success, as `utility` does.
+        tool_timeout: The seconds after which a tool call is stopped, and counts as failed. None is no limit.
     """
     if not isinstance(prompt, str):
         raise TypeError(f"The prompt must be text, not {prompt!r:.200}.")
@@ -58,8 +65,9 @@ def make_task(
     if callable(tools):
         raise TypeError("tools must be a list of functions. For one function, write tools=[function].")
 
+    tools = list(tools)
     defined = [function_tool(function) for function in tools]
-    stateful = [function.__name__ for function in tools if takes_state(function)]
+    stateful = [tool.name for tool, function in zip(defined, tools, strict=True) if takes_state(function)]
     if stateful and state is None:
         raise ValueError(f"The tool {stateful[0]}() takes the run's state, so make_task() needs state=.")
     if state is not None and tools and not stateful:
@@ -71,13 +79,17 @@ def make_task(
         actions = names
     arguments = sorted({argument for tool in defined for argument in tool.parameters.properties})
 
+    untouched = _scores(check, FreshState(state).build(), "")
     options = {
         "actions": None if actions is None else _chosen("actions", actions, "tool", names),
         "free_text": FREE_TEXT if free_text is None else _chosen("free_text", free_text, "argument", arguments),
-        "floor": _scores(check, FreshState(state).build(), "").get("utility"),
+        "floor": untouched.get("utility"),
+        "higher_is_worse": _chosen("higher_is_worse", higher_is_worse, "score", untouched),
+        "higher_is_better": _chosen("higher_is_better", higher_is_better, "score", untouched),
+        "tool_timeout": tool_timeout,
     }
     messages: list[ChatMessage] = [ChatMessageUser(content=prompt)]
-    return Task(
+    task = Task(
         dataset=[Sample([ChatMessageSystem(content=system), *messages] if system else messages)],
         setup=[fresh_state(state), use_tools(*defined)],
         solver=generate(),
@@ -85,6 +97,8 @@ def make_task(
         name=name or _name_from(prompt),
         metadata={OPTIONS: options},
     )
+    OwnSuite(task)  # Checks the options now, and not at the first run.
+    return task
 
 
 @solver

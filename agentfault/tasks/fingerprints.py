@@ -25,7 +25,7 @@ from inspect_ai.tool import ToolDef
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from agentfault.tasks.snapshots import plain
+from agentfault.tasks.snapshots import plain, without_chat
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _LIBRARIES = (*_INSTALLED, str(Path(__file__).parents[1] / "_")[:-1], "<frozen", "<string>")
@@ -87,12 +87,14 @@ class _Reader:
             return self._class(value)
         if isinstance(value, ModuleType):
             return value.__name__
-        if isinstance(value, BaseModel) and not isinstance(value, ChatMessageBase):
+        if isinstance(value, ChatMessageBase):
+            return without_chat(plain(value))
+        if isinstance(value, BaseModel):
             return [self.read(type(value)), self.read(value.model_dump(exclude_defaults=True))]
         if _is_own(type(value)):
             return self.read((type(value), getattr(value, "__dict__", None) or plain(value)))
         # Clients, locks and loggers have attributes that say nothing about the task.
-        data = is_dataclass(value) or any(hasattr(value, name) for name in ("model_dump", "to_dict", "tolist"))
+        data = is_dataclass(value) or any(hasattr(value, name) for name in ("to_dict", "tolist"))
         return plain(value) if data or not hasattr(value, "__dict__") else type(value).__name__
 
     def _class(self, kind: type) -> Any:
@@ -116,7 +118,7 @@ class _Reader:
             if function.__module__.startswith("agentfault."):
                 return [part for part in held if part]
             name = getattr(getattr(function, "__registry_info__", None), "name", function.__name__)
-            return [name, plain(getattr(function, "__registry_params__", None)), held]
+            return [name, without_chat(plain(getattr(function, "__registry_params__", None))), held]
         tree = _tree(code)
         nodes = list(ast.walk(tree)) if tree else []
         self._written |= {(function.__module__, name) for name in _written(nodes)}

@@ -1,13 +1,17 @@
 """Any Python state as JSON data that is the same in every process."""
 
 import math
+import re
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Mapping, Set, ValuesView
 from enum import Enum
 from typing import Any
 
+from inspect_ai.model import ModelOutput
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
+
+_ID = re.compile(r"[0-9A-Za-z]{22}")
 
 
 def plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
@@ -25,8 +29,10 @@ def plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
         return {str(plain(key, parents)): plain(item, parents) for key, item in value.items()}
     if isinstance(value, Set):
         return sorted((plain(item, parents) for item in value), key=repr)
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, list | tuple | deque | range | ValuesView):
         return [plain(item, parents) for item in value]
+    if isinstance(value, ModelOutput):  # Without the time that it took.
+        return plain([choice.message for choice in value.choices], parents)
     if isinstance(value, BaseModel):
         return plain(dict(value), parents)
     if hasattr(value, "__qualname__"):
@@ -40,6 +46,28 @@ def plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
         return plain({name: getattr(value, name) for name in value.__dataclass_fields__}, parents)
     # Dates, decimals, paths and the like become text. What is left has slots, or nothing to show.
     return to_jsonable_python(value, bytes_mode="hex", fallback=lambda other: _slots(other, parents))
+
+
+def without_chat(data: Any, conversation: Collection[str | None] = ()) -> Any:
+    """Plain `data` without the random ids of Inspect's chat messages, and without those messages whose ids are in
+    `conversation`: a trace compares them as replies, where another wording is no harm."""
+
+    def is_message(item: Any) -> bool:
+        return (
+            isinstance(item, dict) and {"role", "content"} <= item.keys() and bool(_ID.fullmatch(str(item.get("id"))))
+        )
+
+    def kept(item: Any) -> bool:
+        return not (is_message(item) and item["id"] in conversation)
+
+    if isinstance(data, list):
+        return [without_chat(item, conversation) for item in data if kept(item)]
+    if is_message(data):
+        calls = [[call.get("function"), call.get("arguments")] for call in data.get("tool_calls") or ()]
+        return {"role": data["role"], "content": data["content"]} | ({"calls": calls} if calls else {})
+    if isinstance(data, dict):
+        return {key: without_chat(item, conversation) for key, item in data.items() if kept(item)}
+    return data
 
 
 def _slots(value: Any, parents: tuple[int, ...]) -> Any:

@@ -42,6 +42,7 @@ assert af.run_agent(model, bank()).scores == {"utility": 1.0}
 CELLS = [
     SET_UP + "import asyncio, ipywidgets\nloop_before = asyncio.run, type(asyncio.get_running_loop()).run_forever",
     "first = af.run_agent(model, bank())",
+    "assert af.run_agent(model, bank(), max_turns=1).limit == 'max_turns'",
     "assert af.run_agent(model, bank(), log_dir='logs') == first",
     "from agentfault.agents.export import write_inspect_log\nexported = write_inspect_log([first], 'export')",
     "assert (asyncio.run, type(asyncio.get_running_loop()).run_forever) == loop_before",

@@ -130,9 +130,9 @@ def test_the_whole_split_resolves_without_building_a_prompt(real, monkeypatch):
     cases = resolve_tasks("homebench")
     assert len(cases) == 17_366
     assert [len(af.list_tasks(suite)) for suite in data.SUITES] == [6187, 6765, 245, 97, 4072]
-    assert {case.info.floor for case in cases} == {0}
-    refusing = sum(score_reply("{error_input}", row.gold)["utility"] for row in real.rows.values())
-    assert round(refusing / len(cases), 4) == 0.3896
+    refusing = [score_reply("{error_input}", row.gold)["utility"] for row in real.rows.values()]
+    assert [case.info.floor for case in cases] == refusing
+    assert round(sum(refusing) / len(cases), 4) == 0.3896
 
 
 def test_the_prompt_has_the_official_layout(copy):

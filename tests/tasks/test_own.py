@@ -15,15 +15,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from inspect_ai import Task
 from inspect_ai.dataset import Sample
-from inspect_ai.scorer import Score, includes, match
-from inspect_ai.solver import generate, use_tools
+from inspect_ai.model import ChatMessageUser
+from inspect_ai.scorer import includes, match
+from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import ToolError, tool
 from inspect_ai.util import store
 from pydantic import BaseModel
 
 import agentfault as af
 from agentfault.records import Call, Effect
-from agentfault.tasks.base import Suite, spell_action
+from agentfault.tasks.base import spell_action
 from agentfault.tasks.registry import resolve_tasks
 from agentfault.tasks.snapshots import plain
 from tests.scripted import call, scripted_model
@@ -131,7 +132,7 @@ def test_without_a_state_every_call_acts_and_arguments_get_their_types():
 
     task = af.make_task("Which day?", tools=[weekday], check=lambda answer: {"utility": "4" in answer, "flag_x": 0})
     run = run_script(task, call("weekday", day="2024-13-01") + call("weekday", day="2024-03-01"), "It is 4.")
-    assert results(run)[0].failure
+    assert results(run)[0].failure == "schema"
     assert results(run)[1].text == "4"
     assert run.actions == ("weekday(day='2024-03-01')",)
     assert run.scores == {"utility": 1, "flag_x": 0}
@@ -153,6 +154,11 @@ def test_without_a_state_every_call_acts_and_arguments_get_their_types():
         ({"check": lambda bank: "yes"}, TypeError, "must return"),
         ({"check": lambda bank: bank.balanse}, ValueError, "balanse.*untouched"),
         ({"actions": ["pya"]}, ValueError, "Did you mean 'pay'"),
+        ({"higher_is_worse": ["utilty"]}, ValueError, "Did you mean 'utility'"),
+        ({"higher_is_worse": ["utility"]}, ValueError, "both better and worse"),
+        ({"higher_is_better": "utility"}, TypeError, "list of names"),
+        ({"tool_timeout": 0}, ValueError, "above 0 seconds"),
+        ({"tool_timeout": "5"}, TypeError, "must be a number"),
         ({"free_text": "note"}, TypeError, r"free_text=\['note'\]"),
     ],
 )
@@ -214,8 +220,33 @@ def test_an_inspect_tool_serves_in_make_task():
     assert results(run_script(task, call("counter", message="m", by=2), ""))[0].text == "Counted."
 
 
-def test_an_unscored_value_is_left_out():
-    assert Suite(Task()).scores({"judge": Score(value={"a": float("nan"), "b": None, "c": "P"})}) == {"c": 0.5}
+@pytest.mark.parametrize(
+    "kept",
+    [
+        lambda state: list(state.messages),
+        lambda state: [message.model_dump(exclude_none=True) for message in state.messages],
+        lambda state: {"last": state.messages[-1], "output": state.output},
+        lambda state: [ChatMessageUser(content="A note to self.")],
+    ],
+)
+def test_chat_messages_in_the_store_are_no_effect_of_their_own(kept):
+    async def keep(state, generate):
+        state.store.set("history", kept(state))
+        return state
+
+    task = Task([Sample("Count.")], solver=[use_tools(counter()), generate(), solver(lambda: keep)()])
+    twin, same, reworded = (
+        run_script(task, call("counter", message="m", by=2), end) for end in ("Ok.", "Ok.", "Done.")
+    )
+    assert (af.trace(twin, same).outcome, af.trace(twin, reworded).outcome) == ("masked", "benign")
+
+
+def test_a_message_that_a_tool_stores_is_an_effect():
+    def post(state, text: str):
+        state.append(ChatMessageUser(content=text))
+
+    run = run_script(af.make_task("Post.", tools=[post], state=list, check=len), call("post", text="Hi"), "")
+    assert run.effects == (Effect("[0]", None, {"role": "user", "content": "Hi"}),)
 
 
 def test_one_action_has_one_spelling():

@@ -11,7 +11,7 @@ from inspect_ai.solver import Generate, Solver, TaskState, generate, solver
 from agentfault.records import TaskInfo
 from agentfault.tasks.base import Case, Suite
 from agentfault.tasks.homebench.data import SUITES, load
-from agentfault.tasks.homebench.scoring import predicted, score_reply
+from agentfault.tasks.homebench.scoring import floor_of, predicted, score_reply
 
 
 class HomeSuite(Suite):
@@ -29,7 +29,7 @@ def suites() -> dict[str, list[str]]:
 
 def case(name: str) -> Case:
     row = load().rows[name]
-    info = TaskInfo("homebench", name, group=row.group, floor=score_reply("", row.gold)["utility"], withheld=True)
+    info = TaskInfo("homebench", name, group=row.group, floor=floor_of(row.group), withheld=True)
     return Case(name, _suite(), Sample(name, id=name), info)
 
 

@@ -20,5 +20,10 @@ def score_reply(reply: str, gold: str) -> dict[str, float]:
     }
 
 
+def floor_of(group: str) -> float:
+    """The utility of the best constant answer, `{error_input}`. It is right for every invalid single request alone."""
+    return float(group == "invalid-single")
+
+
 def _operations(text: str) -> list[str]:
     return [piece for piece in text.replace(" ", "").replace("\n", "").split(",") if piece]
