@@ -1,24 +1,27 @@
 """The model's side of one run: it passes each conversation through the run's layers, and keeps the turns."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import groupby
 from typing import Any, NoReturn, Protocol
 
-from inspect_ai.model import ChatMessage, ModelOutput
+from inspect_ai.model import ChatMessage, ChatMessageTool, ChatMessageUser, ModelOutput
 from inspect_ai.tool import ToolInfo
 from inspect_ai.util import LimitExceededError
 
+from agentfault.agents.feedback import feedback_on
 from agentfault.agents.layers import Ask, Asking, InjectedError, Layer, Log, ToolUse
-from agentfault.agents.messages import assistant_message, call_id, chat_message, model_output, tool_schema
+from agentfault.agents.messages import assistant_message, call_id, chat_message, model_output, tool_result, tool_schema
+from agentfault.agents.options import Options, applied
 from agentfault.agents.settings import Settings
 from agentfault.agents.stack import layers_for
 from agentfault.agents.writer import OnTokens
 from agentfault.engine.requests import ContextError
 from agentfault.faults.base import Fault
-from agentfault.records import Call, Message, Turn
+from agentfault.records import INEXACT, Call, Message, Turn
 
 MAX_CALLS = 32
 """The most calls of one reply that are run. A reply with more is the run's last."""
@@ -57,7 +60,7 @@ class Agent:
 
     `limit` names the limit that ended the run. `failure` keeps an exception of ours, so that no tool or solver can
     pass it off as an outcome. `executions` has, by call id, what a tool really returned each time that it ran, for
-    the calls that passed through layers.
+    the calls that passed through layers. `in_force` are the settings with the options of the task's first request.
     """
 
     backend: Source
@@ -72,7 +75,14 @@ class Agent:
     limit: str | None = field(default=None, init=False)
     failure: Exception | None = field(default=None, init=False)
     acted: Callable[[Call, Any], bool] = field(default=lambda call, result: True, init=False)
+    failed: Callable[[Call, str], bool] = field(default=lambda call, text: False, init=False)
+    in_force: Settings = field(init=False)
     _started: Counter[str] = field(default_factory=Counter, init=False)
+    _requests: dict[str, str] = field(default_factory=dict, init=False)
+    _reviewed: set[int] = field(default_factory=set, init=False)
+
+    def __post_init__(self) -> None:
+        self.in_force = self.settings
 
     @cached_property
     def log(self) -> Log:
@@ -87,10 +97,8 @@ class Agent:
     def _write(self) -> Asking:
         return self.backend.writer(self.settings, self.log, self.priority, self.on_tokens)
 
-    async def reply(
-        self, messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], max_tokens: int | None = None
-    ) -> ModelOutput:
-        """The next reply. A task's own `max_tokens` holds where it is lower than the settings'."""
+    async def reply(self, messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], options: Options) -> ModelOutput:
+        """The next reply. A setting that the user chose holds over `options`, but for a lower `max_tokens`."""
         member, number = speaking.get(), self._started.total()
         turn = self._started[member]
         if self.limit or turn >= self.settings.max_turns:
@@ -98,9 +106,15 @@ class Agent:
         self._started[member] += 1
         hardware = tuple(fault for fault in self.faults if fault.level == "hardware" and fault.agent in (None, member))
         try:
+            most = options.get("max_tokens") or self.settings.max_tokens
+            most = min(most, self.settings.max_tokens) if self.settings.states("max_tokens") else most
+            own = {name: value for name, value in options.items() if not self.settings.states(name)}
+            if number == 0:
+                self.in_force = applied(own | {"max_tokens": max(most, self.settings.max_tokens)}, self.settings)
+            if self.settings.feedback != "tool":
+                messages = list(self._with_feedback(messages, member))
             history, schemas = tuple(map(chat_message, messages)), tuple(map(tool_schema, tools))
-            most = min(max_tokens or 2**63, self.settings.max_tokens)
-            return await self._answer(Ask(member, number, turn, history, schemas, most, hardware))
+            return await self._answer(Ask(member, number, turn, history, schemas, most, hardware, options=own))
         except (InjectedError, LimitExceededError):
             raise
         except Exception as error:
@@ -110,10 +124,15 @@ class Agent:
             error.add_note(f"In turn {number} of {self.task}.")
             raise
 
+    def caveats(self) -> dict[str, str]:
+        """What a run adds to its model's numerics."""
+        return {"exact": INEXACT} if self.settings.team and self.settings.team.hosted else {}
+
     def forget(self) -> None:
         """Let go of all that the run's record has taken over."""
         self.exchanges.clear()
         self.executions.clear()
+        self._requests.clear()
         self.opening = ()
         for name in ("log", "layers", "_write", "acted"):
             vars(self).pop(name, None)
@@ -143,13 +162,44 @@ class Agent:
             onward = partial(layer.use, onward=onward)
         return await onward(use)
 
+    def _with_feedback(self, messages: Sequence[ChatMessage], member: str) -> Iterator[ChatMessage]:
+        """Only the model reads feedback, so it is put back into each request, whatever solver keeps the messages."""
+        request = self._requests.setdefault(member, next((m.text for m in messages[::-1] if m.role == "user"), ""))
+        numbers = {call_id(number, 0): number for number in self.exchanges}
+        for _, group in groupby(messages, lambda message: message.role):
+            yield from (alike := list(group))
+            told = {m.tool_call_id or "": m for m in alike if isinstance(m, ChatMessageTool)}
+            for number in (numbers[id] for id in told if id in numbers):
+                if number not in self._reviewed:
+                    self._review(number, told, request)
+                if text := self.exchanges[number].turn.feedback:
+                    yield ChatMessageUser(content=text)
+
+    def _review(self, number: int, told: dict[str, ChatMessageTool], request: str) -> None:
+        exchange = self.exchanges[number]
+        results = (
+            (call, tool_result(call, message.text, message.error, exchange.tools, self.failed(call, message.text)))
+            for at, call in enumerate(exchange.turn.calls)
+            if (message := told.get(call_id(number, at)))
+        )
+        text = feedback_on((pair for pair in results if pair[1].failure), self.settings.feedback, request)
+        self.exchanges[number] = replace(exchange, turn=replace(exchange.turn, feedback=text))
+        self._reviewed.add(number)
+
     async def _answer(self, ask: Ask) -> ModelOutput:
         if ask.number == 0:
             self.opening = tuple(Message(message["role"], message["content"]) for message in ask.messages)
         onward = self._write
         for layer in reversed(self.layers):
             onward = partial(layer.reply, onward=onward)
-        answer = await onward(ask)
+        try:
+            answer = await onward(ask)
+        except (InjectedError, LimitExceededError):
+            if lost := self.log.spent.get(ask.number):  # Written and paid for, though never delivered.
+                read, written = map(sum, zip(*lost, strict=True))
+                unsaid = Turn(ask.agent, (), "", extra_input=read, extra_output=written)
+                self.exchanges[ask.number] = Exchange(unsaid, "", frozenset())
+            raise
         turn, spent = answer.turn, self.log.spent.get(ask.number, [])
         turn = replace(
             turn,
@@ -160,5 +210,6 @@ class Agent:
         self.exchanges[ask.number] = Exchange(turn, answer.content, offered)
         if len(turn.calls) > MAX_CALLS:
             self.limit = "max_calls"
-        message = assistant_message(ask.number, turn.text, answer.content, turn.calls[:MAX_CALLS], answer.reasoning)
+        parts = answer.content, turn.calls[:MAX_CALLS], answer.reasoning, answer.signed
+        message = assistant_message(ask.number, turn.text, *parts, continued=ask.messages[-1]["role"] == "assistant")
         return model_output(self.backend.name, turn, message)

@@ -11,6 +11,7 @@ from inspect_ai.model import (
     ChatMessageSystem,
     ChatMessageTool,
     ChatMessageUser,
+    ContentReasoning,
     GenerateConfig,
     get_model,
 )
@@ -18,6 +19,8 @@ from inspect_ai.model import Model as InspectModel
 from inspect_ai.tool import ToolCall, ToolInfo
 
 from agentfault.agents.layers import Answer, Ask, Asking, Log
+from agentfault.agents.messages import with_reasoning
+from agentfault.agents.options import applied, refuse
 from agentfault.agents.settings import Settings
 from agentfault.agents.writer import OnTokens
 from agentfault.faults.hosted import hosted_name
@@ -32,7 +35,9 @@ _STOPS: dict[str, StopReason] = {
     "model_length": "context",
     "content_filter": "content_filter",
 }
-_clean_replies: OrderedDict[str, Answer] = OrderedDict()
+_NOT_KEPT = ("num_choices", "logprobs", "top_logprobs", "prompt_logprobs")
+"""Options that ask for more than the one reply which a run passes on."""
+_clean_replies: OrderedDict[tuple[object, str], Answer] = OrderedDict()
 """The latest replies of clean runs, by model, settings and conversation."""
 
 
@@ -61,7 +66,9 @@ class HostedModel:
             raise ValueError(
                 f"{model!r:.200} is no Inspect model ({error!s:.300}). For local weights, pass load_model(name)."
             ) from None
-        self.name = str(self._model)
+        self.name, self.config = str(self._model), self._model.config
+        # Inspect keeps one object for a name, except for its mock.
+        self._identity = self._model if get_model(model) is self._model else model
 
     def numerics(self) -> dict[str, str]:
         return {"model": self.name, "revision": "", "storage": "", "dtype": "", "weights": "hosted", "exact": INEXACT}
@@ -70,19 +77,17 @@ class HostedModel:
         return len(text) // 4
 
     def writer(self, settings: Settings, log: Log, priority: int = 0, on_tokens: OnTokens | None = None) -> Asking:
-        if settings.reply_prefix:
-            raise ValueError(f"reply_prefix needs a local model, and {self.name} is hosted.")
+        for name in ("reply_prefix", "repetition_penalty", "thinking"):
+            if getattr(settings, name) != getattr(Settings, name):
+                raise ValueError(f"{name} needs a local model, and {self.name} is hosted.")
         is_twin = not (log.faults or settings.guards)
 
         async def write(ask: Ask) -> Answer:
-            temperature = settings.temperature if ask.temperature is None else ask.temperature
-            config = GenerateConfig(max_tokens=ask.max_tokens, temperature=temperature, seed=settings.run_seed or None)
+            options = _options(ask, settings)
             prompt_hash = hash_tokens(json.dumps([ask.messages, ask.tools], default=repr).encode())
-            key = repr(
-                (self.name, log.seed, ask.agent, ask.turn, ask.attempt, ask.max_tokens, temperature, prompt_hash)
-            )
+            key = self._identity, repr((log.seed, ask.agent, ask.turn, ask.attempt, options, prompt_hash))
             answer = _clean_replies.get(key) if not is_twin and not log.fired else None
-            answer = answer or await self._generate(ask, config, prompt_hash)
+            answer = answer or await self._generate(ask, options, prompt_hash)
             if is_twin:
                 _clean_replies.pop(key, None)
                 _clean_replies[key] = answer
@@ -93,9 +98,13 @@ class HostedModel:
 
         return write
 
-    async def _generate(self, ask: Ask, config: GenerateConfig, prompt_hash: str) -> Answer:
+    async def _generate(self, ask: Ask, options: dict[str, Any], prompt_hash: str) -> Answer:
         tools = [ToolInfo.model_validate(tool["function"]) for tool in ask.tools]
-        output = await self._model.generate([*map(_message, ask.messages)], tools, config=config)
+        choice, config = (
+            ask.options.get("tool_choice"),
+            GenerateConfig(**{k: v for k, v in options.items() if k != "tool_choice"}),
+        )
+        output = await self._model.generate([*map(_message, ask.messages)], tools, choice, config)
         calls = [Call(c.function, c.arguments, "", c.parse_error) for c in output.message.tool_calls or ()]
         usage = output.usage
         turn = Turn(
@@ -107,7 +116,19 @@ class HostedModel:
             extra_output=usage.output_tokens if usage else 0,
             prompt_hash=prompt_hash,
         )
-        return Answer(turn, "").rewritten(output.message.text, calls)
+        signed = tuple(part.model_dump() for part in output.message.content if isinstance(part, ContentReasoning))
+        return Answer(turn, "", signed=signed).rewritten(output.message.text, calls)
+
+
+def _options(ask: Ask, settings: Settings) -> dict[str, Any]:
+    """What the provider is asked for, besides the conversation."""
+    refuse(ask.options, _NOT_KEPT, "A run")
+    settings = applied(ask.options, settings)
+    options = {name: getattr(settings, name) for name in ("top_k", "top_p") if settings.states(name)} | {**ask.options}
+    if settings.run_seed:
+        options["seed"] = settings.run_seed + options.get("seed", 0)
+    temperature = settings.temperature if ask.temperature is None else ask.temperature
+    return options | {"max_tokens": ask.max_tokens, "temperature": temperature}
 
 
 def _message(message: dict[str, Any]) -> ChatMessage:
@@ -117,5 +138,6 @@ def _message(message: dict[str, Any]) -> ChatMessage:
     if role == "assistant":
         made = message.get("tool_calls") or ()
         calls = [ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in made]
-        return ChatMessageAssistant(content=text, tool_calls=calls or None)
+        content = with_reasoning(text, message.get("reasoning_content", ""), message.get("signed", ()))
+        return ChatMessageAssistant(content=content, tool_calls=calls or None)
     return ChatMessageSystem(content=text) if role == "system" else ChatMessageUser(content=text)

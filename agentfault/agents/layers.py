@@ -3,7 +3,7 @@
 Faults and guards are layers. Each is made for one run, so it may count and remember.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from json import dumps
 from typing import Any
@@ -23,7 +23,7 @@ class Ask:
 
     `number` is the turn's place in the run, and `turn` its place among those of `agent`. `faults` are the hardware
     faults that reach this agent. `attempt` counts the times that a guard has asked again, and changes the sampling
-    noise. `temperature`, if set, replaces the run's.
+    noise. `temperature`, if set, replaces the run's. `options` are the request's own, by Inspect's names.
     """
 
     agent: str
@@ -36,13 +36,15 @@ class Ask:
     watch: Watch = Watch()  # noqa: RUF009
     attempt: int = 0
     temperature: float | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Answer:
     """A turn whose results are not known yet, with its text outside calls and thinking.
 
-    `peaks` and `first_peaks` are those of the engine's `Reply`, if `Ask.watch` asked for them.
+    `peaks` and `first_peaks` are those of the engine's `Reply`, if `Ask.watch` asked for them. `signed` has a
+    hosted model's reasoning as its provider wants it back.
     """
 
     turn: Turn
@@ -50,6 +52,7 @@ class Answer:
     reasoning: str = ""
     peaks: tuple[float, ...] = ()
     first_peaks: tuple[float, ...] = ()
+    signed: tuple[Any, ...] = ()
 
     def rewritten(self, content: str, calls: Sequence[Call], stop_reason: StopReason | None = None) -> "Answer":
         """This answer as it is delivered. Its tokens stay those that the model wrote."""

@@ -1,6 +1,6 @@
 """Translation between Inspect's messages and the engine's chat format."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -18,7 +18,7 @@ from inspect_ai.model import (
 )
 from inspect_ai.tool import ToolCall, ToolCallError, ToolInfo
 
-from agentfault.records import Call, Turn
+from agentfault.records import Call, ToolResult, Turn
 
 _RAW = "agentfault_raw"
 _ERROR_PREFIX = "Error: "
@@ -45,6 +45,18 @@ def result_error(text: str, kind: Any) -> ToolCallError:
     return ToolCallError(kind, text.removeprefix(_ERROR_PREFIX))
 
 
+def tool_result(
+    call: Call, text: str, error: ToolCallError | None, offered: Collection[str], failed: bool
+) -> ToolResult:
+    """What came of a call. `failed` says that its suite reads the text as an error."""
+    text = result_text(text, error)
+    if call.parse_error:
+        return ToolResult(text, "syntax")
+    if error and error.type == "parsing":
+        return ToolResult(text, "schema" if call.name in offered else "unknown_tool")
+    return ToolResult(text, "tool_error" if error or failed else None)
+
+
 def tool_schema(tool: ToolInfo) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description}
     return {"type": "function", "function": function | {"parameters": tool.parameters.model_dump(exclude_none=True)}}
@@ -60,7 +72,10 @@ def chat_message(message: ChatMessage) -> dict[str, Any]:
         shaped["content"] = result_text(message.text, message.error)
         shaped |= {"tool_call_id": message.tool_call_id, "name": message.function}
     elif isinstance(message, ChatMessageAssistant):
-        shaped["reasoning_content"] = "".join(part.reasoning for part in parts if isinstance(part, ContentReasoning))
+        thoughts = [part for part in parts if isinstance(part, ContentReasoning)]
+        shaped["reasoning_content"] = "".join(part.reasoning for part in thoughts if not part.redacted)
+        if any(part != ContentReasoning(reasoning=part.reasoning) for part in thoughts):
+            shaped["signed"] = [part.model_dump() for part in thoughts]
         shaped["raw"] = (message.metadata or {}).get(_RAW)
         shaped["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.function, "arguments": call.arguments}}
@@ -70,20 +85,33 @@ def chat_message(message: ChatMessage) -> dict[str, Any]:
 
 
 def assistant_message(
-    turn: int, text: str, content: str, calls: Sequence[Call], reasoning: str = ""
+    turn: int,
+    text: str,
+    content: str,
+    calls: Sequence[Call],
+    reasoning: str = "",
+    signed: Sequence[Any] = (),
+    continued: bool = False,
 ) -> ChatMessageAssistant:
-    """A reply as Inspect's message. One with a malformed call keeps its exact `text`, for the next prompt."""
-    thought: list[Content] = [ContentReasoning(reasoning=reasoning), ContentText(text=content)]
+    """A reply as Inspect's message.
+
+    One that has a malformed call, or that `continued` a begun message, keeps its exact `text` for the next prompt.
+    """
     tool_calls = [
         ToolCall(call_id(turn, index), call.name or "unknown", deepcopy(call.arguments), parse_error=call.parse_error)
         for index, call in enumerate(calls)
     ]
     return ChatMessageAssistant(
-        content=thought if reasoning else content,
+        content=with_reasoning(content, reasoning, signed),
         tool_calls=tool_calls or None,
         source="generate",
-        metadata={_RAW: text} if any(call.parse_error for call in calls) else None,
+        metadata={_RAW: text} if continued or any(call.parse_error for call in calls) else None,
     )
+
+
+def with_reasoning(text: str, reasoning: str, signed: Sequence[Any]) -> str | list[Content]:
+    thoughts = [ContentReasoning(**part) for part in signed or [{"reasoning": reasoning}] * bool(reasoning)]
+    return [*thoughts, ContentText(text=text)] if thoughts else text
 
 
 def model_output(model: str, turn: Turn, message: ChatMessageAssistant) -> ModelOutput:

@@ -1,6 +1,5 @@
 """The Inspect provider, which decides whose request it is serving, and so whether it carries faults."""
 
-import warnings
 from contextvars import ContextVar
 
 from inspect_ai._util.registry import RegistryInfo, set_registry_info
@@ -10,14 +9,19 @@ from inspect_ai.model._model import active_model
 from inspect_ai.tool import ToolChoice, ToolInfo
 
 from agentfault.agents.agent import Agent, Source
-from agentfault.agents.settings import MAX_TOKENS, Settings
+from agentfault.agents.options import AS_SETTINGS
+from agentfault.agents.settings import Settings
 
 CONCURRENCY = 24
 
 solving: ContextVar[Agent | None] = ContextVar("agentfault_solving", default=None)
 """The agent of the run whose solver is at work. Scorers run outside the solver's context, and see None."""
 
-_IGNORED = ("top_p", "top_k", "stop_seqs", "frequency_penalty", "presence_penalty", "logit_bias", "response_schema")
+_INSPECTS_OWN = {
+    *("max_retries", "timeout", "attempt_timeout", "stream_idle_timeout", "max_connections", "adaptive_connections"),
+    *("system_message", "max_tool_output", "reasoning_history", "fail_on_refusal", "cache"),
+}
+"""Options that Inspect has acted on before it calls a provider."""
 
 
 class Provider(ModelAPI):
@@ -33,20 +37,15 @@ class Provider(ModelAPI):
     async def generate(
         self, input: list[ChatMessage], tools: list[ToolInfo], tool_choice: ToolChoice, config: GenerateConfig
     ) -> ModelOutput:
-        if ignored := [option for option in _IGNORED if getattr(config, option)]:
-            warnings.warn(f"agentfault's engine ignores {', '.join(ignored)}.", stacklevel=1)
-        agent = self.agent(config) or Agent(self.backend, "a model role", self.settings(config))
-        return await agent.reply(input, tools, config.max_tokens)
+        options = {name: value for name, value in config if value is not None and name not in _INSPECTS_OWN}
+        # A hosted model's own limit and temperature count as the task's, since a run always sends both.
+        own = {name: value for name, value in getattr(self.backend, "config", ()) if name in AS_SETTINGS and value}
+        agent = self.agent() or Agent(self.backend, "a model role", Settings())
+        return await agent.reply(input, tools, own | options | {"tool_choice": tool_choice})
 
-    def agent(self, config: GenerateConfig) -> Agent | None:
+    def agent(self) -> Agent | None:
         """The agent under test, if this request is its own."""
         return None if self.serves_a_role() else solving.get()
-
-    def settings(self, config: GenerateConfig) -> Settings:
-        """Inspect's generation options as settings. Decoding is greedy unless they give a temperature."""
-        return Settings(
-            max_tokens=config.max_tokens or MAX_TOKENS, temperature=config.temperature or 0, run_seed=config.seed or 0
-        )
 
     def serves_a_role(self) -> bool:
         """Whether the eval's own model is being asked under another role's name, as Inspect's defaults allow."""

@@ -8,9 +8,8 @@ from tqdm.auto import tqdm
 
 from agentfault.agents.hosted import agent_model
 from agentfault.agents.runner import Job, run_jobs
-from agentfault.agents.settings import MAX_TOKENS, MAX_TURNS, RETRIES, Settings
+from agentfault.agents.settings import Settings, takes_settings
 from agentfault.engine.model import Model
-from agentfault.errors import checks_keywords
 from agentfault.faults.scope import injected
 from agentfault.records import Run
 from agentfault.tasks.base import Case
@@ -19,25 +18,16 @@ from agentfault.tasks.registry import resolve_tasks
 _BAR = "{desc}: {n_fmt} tokens in {elapsed}"
 
 
-@checks_keywords
+@takes_settings
 def run_agent(
     model: Model | InspectModel | str,
     task: Any,
     *,
-    max_tokens: int = MAX_TOKENS,
-    max_turns: int = MAX_TURNS,
-    temperature: float = 0.0,
-    run_seed: int = 0,
-    engine: str = "fast",
-    reply_prefix: str = "",
-    grader: str | InspectModel | None = None,
-    retries: int = RETRIES,
-    team: Any = None,
-    guards: Any = (),
     log_dir: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
+    **settings: Any,
 ) -> Run:
-    """Run `model` as an agent on one task, under the faults that this thread has injected.
+    """Run `model` as an agent on one task, under the faults that `inject()` has put in force.
 
         clean = run_agent(model, "agentdojo/slack-u3-i1")
         with inject(model, fault):
@@ -46,35 +36,14 @@ def run_agent(
     Args:
         model: From `load_model`. For API, tool and team faults, also any Inspect model or its name.
         task: A name from `list_tasks`, or an Inspect `Task` with one sample. Its tools really execute.
-        max_tokens: The most tokens in one reply.
-        max_turns: The most replies in the run, or of each member of a team.
-        temperature: 0 is greedy.
-        run_seed: Fixes the sampling noise, which a clean and a faulted run then share.
-        engine: "fast", or "plain", the reference that gives the same tokens.
-        reply_prefix: Text that every reply starts with.
-        grader: An Inspect model or its name, for the model role "grader". It never gets the faults.
-        retries: How often the agent's client asks again after an injected fault on the wire.
-        team: "pipeline", "manager", "loop" or your own `Team`, to do the task in place of one agent.
-        guards: Names of guards, such as "storm_cutoff", or your own.
         log_dir: A folder for Inspect's log of the run. Without one, nothing is written.
         progress: Whether to count tokens as they come. By default, only in a notebook or a terminal.
     """
     subject = agent_model(model)
-    settings = Settings(
-        max_tokens=max_tokens,
-        max_turns=max_turns,
-        temperature=temperature,
-        run_seed=run_seed,
-        engine=engine,
-        reply_prefix=reply_prefix,
-        grader=grader,
-        retries=retries,
-        team=team,
-        guards=guards,
-    )
-    if settings.team:
-        settings.team.refuse_injected(model)
-    job = Job(_only_case(task), injected(model), settings)
+    chosen = Settings(**settings)
+    if chosen.team:
+        chosen.team.refuse_injected(model)
+    job = Job(_only_case(task), injected(model), chosen)
     folder = None if log_dir is None else os.path.expanduser(log_dir)
     if folder is not None and os.path.isfile(folder):
         raise ValueError(f"log_dir must be a folder, and {folder!r} is a file.")

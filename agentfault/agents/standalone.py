@@ -12,7 +12,7 @@ from inspect_ai.util import sample_limits
 
 from agentfault.agents.agent import Agent
 from agentfault.agents.provider import Provider
-from agentfault.agents.settings import Settings
+from agentfault.agents.settings import SETTINGS, Settings
 from agentfault.agents.writer import Backend
 from agentfault.engine.loading import load_model
 from agentfault.engine.model import Model
@@ -20,7 +20,7 @@ from agentfault.errors import unknown
 from agentfault.faults.kinds import parse_faults
 from agentfault.faults.sites import resolve
 
-_SETTINGS = ("max_turns", "engine", "reply_prefix")
+_SETTINGS = tuple(name for name in SETTINGS if name not in ("grader", "retries", "team", "guards"))
 _LOADING = tuple(name for name, p in inspect.signature(load_model).parameters.items() if p.kind is p.KEYWORD_ONLY)
 
 _loaded: dict[str, Model] = {}
@@ -41,8 +41,7 @@ class NamedProvider(Provider):
         for name in arguments:
             if name not in (*_SETTINGS, *_LOADING):
                 raise unknown("model argument", name, ("fault", *_SETTINGS, *_LOADING))
-        self._options = {name: arguments.pop(name) for name in _SETTINGS if name in arguments}
-        Settings(**self._options)
+        self._settings = Settings(**{name: arguments.pop(name) for name in _SETTINGS if name in arguments})
         faults = () if fault is None else parse_faults(_written(fault))
         if any(fault.level != "hardware" or fault.agent for fault in faults):
             raise ValueError("As a model argument, a fault must be in the hardware. For the others, use run_agent().")
@@ -51,14 +50,14 @@ class NamedProvider(Provider):
         self._agents: WeakKeyDictionary[ActiveSample, Agent] = WeakKeyDictionary()
         super().__init__(Backend(model_name, self.model.chat, self.model.engine.submit, self.model.module))
 
-    def agent(self, config: GenerateConfig) -> Agent | None:
+    def agent(self) -> Agent | None:
         sample, state = sample_active(), sample_state()
         if self.serves_a_role() or (sample.solve_has_ended if sample else state is not None and state.completed):
             return None
-        settings = replace(self.settings(config), **self._options)
+        settings = self._settings
         if sample is None:
             return Agent(self.backend, "a direct call", settings, self.faults)
-        if "max_turns" not in self._options and (own_limit := sample_limits().turn.limit):
+        if not settings.states("max_turns") and (own_limit := sample_limits().turn.limit):
             settings = replace(settings, max_turns=int(own_limit))
         name = f"{sample.task}/{sample.sample.id}/{sample.epoch}"
         agent = self._agents.setdefault(sample, Agent(self.backend, name, settings, self.faults))

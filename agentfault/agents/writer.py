@@ -1,16 +1,17 @@
 """Has a local model's engine write the replies of one run."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from agentfault.agents.layers import Answer, Ask, Asking, Log
+from agentfault.agents.options import AS_SETTINGS, applied, refuse
 from agentfault.agents.settings import Settings
 from agentfault.engine.history import SimulatedCache
-from agentfault.engine.requests import Hit, Reply, Request
+from agentfault.engine.requests import Hit, Reply, Request, Watch
 from agentfault.faults.injection import alters
 from agentfault.records import GUESS, Turn, hash_tokens
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 OnTokens = Callable[[int, list[int]], None]
 """Is told the turn's number and its new tokens."""
+
+_HONOURED = {*AS_SETTINGS, "seed", "stop_seqs", "cache_prompt"}
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,24 @@ class Writer:
     _cache: SimulatedCache = field(default_factory=SimulatedCache, init=False)
 
     async def write(self, ask: Ask) -> Answer:
-        chat, settings, tools = self.backend.chat, self.settings, list(ask.tools)
+        refuse(ask.options, ask.options.keys() - _HONOURED, "A local model")
+        chat, settings, stops = self.backend.chat, applied(ask.options, self.settings), ask.options.get("stop_seqs", ())
+        tools = [] if ask.options.get("tool_choice") == "none" else list(ask.tools)
+        form: dict[str, Any] = {"reply_prefix": settings.reply_prefix, "thinking": settings.thinking}
+        seed, task = self.log.seed
+        agent = ask.agent + (f" (attempt {ask.attempt})" if ask.attempt else "")
         request = Request(
-            prompt=chat.render(list(ask.messages), tools, reply_prefix=settings.reply_prefix),
+            prompt=chat.render(list(ask.messages), tools, **form),
             faults=ask.faults,
             max_tokens=ask.max_tokens,
             temperature=settings.temperature if ask.temperature is None else ask.temperature,
-            noise=(*self.log.seed, ask.agent + (f" (attempt {ask.attempt})" if ask.attempt else ""), ask.turn),
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+            repetition_penalty=settings.repetition_penalty,
+            noise=(seed + ask.options.get("seed", 0), task, agent, ask.turn),
             engine=settings.engine,
             priority=self.priority,
-            watch=ask.watch,
+            watch=self._stopping(ask.watch, stops) if stops else ask.watch,
             turn=ask.turn,
             reuse=bool(self.log.faults),  # A twin always runs, since it fills the caches.
             on_tokens=partial(self.on_tokens, ask.number) if self.on_tokens else None,
@@ -70,14 +81,15 @@ class Writer:
         for hit in reply.hits:
             self._record(hit, ask)
         self.log.spent.setdefault(ask.number, []).append((len(request.prompt), len(reply.token_ids)))
-        text = settings.reply_prefix + chat.decode(reply.token_ids)
-        parsed = chat.parse(text, tools, reply_prefix=settings.reply_prefix)
+        begun, written = chat.begun(ask.messages), chat.decode(reply.token_ids)
+        text = (begun or settings.reply_prefix) + (kept := before(written, stops))
+        parsed = chat.parse(text, tools, begun=begun, **form)
         turn = Turn(
             agent=ask.agent,
             token_ids=reply.token_ids,
             text=text,
             calls=parsed.calls,
-            stop_reason=reply.stop_reason,
+            stop_reason=reply.stop_reason if kept == written else "stop",
             nonfinite_at=reply.nonfinite_at,
             input_tokens=len(request.prompt),
             prompt_hash=hash_tokens(request.prompt),
@@ -85,6 +97,17 @@ class Writer:
             **self._spell(reply),
         )
         return Answer(turn, parsed.content, parsed.reasoning, reply.peaks, reply.first_peaks)
+
+    def _stopping(self, watch: Watch, stops: Sequence[str]) -> Watch:
+        """`watch`, which also ends the reply at any of these texts."""
+        # A text has at most one token a byte. One more keeps a leading space.
+        recent = max(len(stop.encode()) for stop in stops) + 1
+
+        def stop(tokens: list[int]) -> bool:
+            text = self.backend.chat.decode(tokens[-recent:])
+            return before(text, stops) != text or bool(watch.stop and watch.stop(tokens))
+
+        return replace(watch, stop=stop)
 
     def _record(self, hit: Hit, ask: Ask) -> None:
         fault, form = hit.fault, hit.form
@@ -97,3 +120,8 @@ class Writer:
         top = {at: tuple((piece(token), chance) for token, chance in best) for at, best in enumerate(reply.top)}
         guesses = sum(best[0][1] < GUESS for best in reply.top if best)
         return {"pieces": tuple(map(piece, reply.token_ids)), "top": top, "guesses": guesses}
+
+
+def before(text: str, stops: Sequence[str]) -> str:
+    """The text up to the first of `stops`."""
+    return text[: min((text.find(stop) for stop in stops if stop and stop in text), default=None)]

@@ -10,18 +10,17 @@ from typing import Any
 from inspect_ai.model import Model as InspectModel
 
 from agentfault.agents.hosted import agent_model
-from agentfault.agents.settings import MAX_TOKENS, MAX_TURNS, RETRIES, Settings
+from agentfault.agents.settings import Settings, takes_settings
 from agentfault.campaigns.cluster import check_portable, connected, run_on_cluster
 from agentfault.campaigns.plan import Choice, Designs, Plan
 from agentfault.campaigns.recording import recording
 from agentfault.campaigns.results import Results, load_results
 from agentfault.engine.model import Model
-from agentfault.errors import checks_keywords
 from agentfault.faults.scope import injected
 from agentfault.tasks.registry import resolve_tasks
 
 
-@checks_keywords
+@takes_settings
 def run_campaign(
     model: Model | InspectModel | str,
     tasks: Any,
@@ -31,18 +30,9 @@ def run_campaign(
     n_bits: int = 2,
     out: str | PathLike[str] | None = None,
     clean_runs: int = 1,
-    max_tokens: int = MAX_TOKENS,
-    max_turns: int = MAX_TURNS,
-    temperature: float = 0.0,
-    run_seed: int = 0,
-    engine: str = "fast",
-    reply_prefix: str = "",
-    grader: Any = None,
-    retries: int = RETRIES,
-    team: Any = None,
-    guards: Any = (),
     address: str | None = None,
     progress: bool = True,
+    **settings: Any,
 ) -> Results:
     """Run each task clean and under many faults, and return every run of the study.
 
@@ -54,8 +44,8 @@ def run_campaign(
     each drawn one flips `n_bits` bits. `clean_runs` repeats the clean run over that many run seeds.
 
     With `out`, each run is on disk as it finishes, and the same call goes on where an interrupted one stopped. More
-    faults or tasks extend the study. With the `address` of a running Ray cluster, its workers do the runs. The other
-    keywords are those of `run_agent`. With `guards`, twins run without them, and each task also runs guarded and clean.
+    faults or tasks extend the study. With the `address` of a running Ray cluster, its workers do the runs.
+    With `guards`, twins run without them, and each task also runs guarded and clean.
     """
     subject = agent_model(model)
     if injected(model):
@@ -63,24 +53,11 @@ def run_campaign(
             "run_campaign() cannot start inside inject(), since its clean runs would not be clean. "
             "Leave the block, and pass the faults as faults=[...]."
         )
-    settings = Settings(
-        max_tokens=max_tokens,
-        max_turns=max_turns,
-        temperature=temperature,
-        run_seed=run_seed,
-        engine=engine,
-        reply_prefix=reply_prefix,
-        grader=grader,
-        retries=retries,
-        team=team,
-        guards=guards,
-    )
-    if settings.team:
-        settings.team.refuse_injected(model)
+    chosen = Settings(**settings)
+    if chosen.team:
+        chosen.team.refuse_injected(model)
     designs = Designs(faults)
-    plan = Plan(
-        subject.module, resolve_tasks(tasks), designs, settings, seed=seed, n_bits=n_bits, clean_runs=clean_runs
-    )
+    plan = Plan(subject.module, resolve_tasks(tasks), designs, chosen, seed=seed, n_bits=n_bits, clean_runs=clean_runs)
     with ExitStack() as stack:
         if address is not None:
             source = check_portable(subject.source, plan)

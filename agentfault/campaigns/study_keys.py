@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
+from agentfault.agents.settings import SETTINGS
 from agentfault.campaigns.designs import Condition, Stratum, placebo, sweep
 from agentfault.errors import nearest
 from agentfault.faults.base import Fault
@@ -81,17 +82,16 @@ class TaskTable(_Table):
     reply_prefix: str | None = None
 
 
-class SettingsTable(_Table):
-    max_tokens: int | None = None
-    max_turns: int | None = None
-    temperature: float | None = None
-    run_seed: int | None = None
-    engine: Text | None = None
-    reply_prefix: str | None = None
-    grader: Text | None = None
-    retries: int | None = None
-    team: Text | None = None
-    guards: Annotated[list[Annotated[dict[str, Any], BeforeValidator(_named)]], BeforeValidator(_listed)] | None = None
+def _setting(name: str, kind: Any) -> Any:
+    """A setting that takes an object in Python takes a name in a file."""
+    if name == "guards":
+        kind = Annotated[list[Annotated[dict[str, Any], BeforeValidator(_named)]], BeforeValidator(_listed)]
+    return (Text if kind is Any else kind) | None, None
+
+
+SettingsTable: Any = create_model(
+    "SettingsTable", __base__=_Table, **{name: _setting(name, setting.type) for name, setting in SETTINGS.items()}
+)
 
 
 class SweepTable(_Table):

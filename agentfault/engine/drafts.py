@@ -72,7 +72,7 @@ class CleanReplies:
 
 
 def _turn_of(request: Request) -> Hashable:
-    return request.noise or hash(request.prompt), request.temperature
+    return request.noise or hash(request.prompt), request.decoding
 
 
 def _prompt_of(request: Request) -> Hashable:

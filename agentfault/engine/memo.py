@@ -14,7 +14,7 @@ def question(writing: Writing) -> Hashable | None:
     request = writing.request
     if request.engine != "fast" or writing.timeline.faults or writing.tap.clips or request.watch != Watch():
         return None
-    return request.prompt, request.max_tokens, request.temperature, request.noise if request.temperature else ()
+    return request.prompt, request.max_tokens, request.decoding, request.noise if request.temperature else ()
 
 
 class Memo:

@@ -57,6 +57,14 @@ class Request:
     turn: int = 0
     past: Past = Past()  # noqa: RUF009
     reuse: bool = False
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+
+    @property
+    def decoding(self) -> tuple[float, ...]:
+        """All that decides a token, besides its logits and the noise."""
+        return self.temperature, self.top_k, self.top_p, self.repetition_penalty
 
 
 @dataclass(frozen=True)

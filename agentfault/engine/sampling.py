@@ -1,27 +1,48 @@
-"""Chooses tokens from logits."""
+"""Chooses tokens from logits, with transformers' own processors in the order of `generate`."""
 
 import hashlib
 import json
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from agentfault.engine.requests import Request
 
 
+def penalised(logits: Tensor, request: Request, tokens: list[int]) -> Tensor:
+    """The logits after the repetition penalty on `tokens`, which are the prompt and the reply so far."""
+    if request.repetition_penalty == 1:
+        return logits
+    return _processed(logits, RepetitionPenaltyLogitsProcessor(float(request.repetition_penalty)), tokens)
+
+
+def overflows(logits: Tensor, request: Request) -> bool:
+    """Whether every probability is NaN at the request's temperature. Sampling in `generate` raises there."""
+    return bool(request.temperature) and not (logits.max() / request.temperature).isfinite()
+
+
 def choose(logits: Tensor, request: Request, position: int) -> int:
-    """The token at a position of the reply. As in greedy `generate`, the first NaN wins.
+    """The token at a position of the reply. As in greedy `generate`, the first NaN wins, also among probabilities.
 
     Sampling adds Gumbel noise that is fixed by the turn and the position. Twins share it, so they part only where
     a fault changes which token comes out on top.
     """
-    scores = logits.numpy()
-    if request.temperature:
-        seed = int.from_bytes(hashlib.sha256(json.dumps([*request.noise, position]).encode()).digest())
-        uniform = ((np.random.PCG64(seed).random_raw(len(scores)) >> 12) + 0.5) / 2**52
-        scores = scores - request.temperature * np.log(-np.log(uniform))
-    return int(scores.argmax())
+    if not request.temperature:
+        return int(logits.numpy().argmax())
+    if overflows(logits, request):
+        return 0
+    kept = logits / request.temperature
+    if request.top_k:
+        kept = _processed(kept, TopKLogitsWarper(request.top_k), [])
+    if request.top_p < 1:
+        kept = _processed(kept, TopPLogitsWarper(request.top_p), [])
+    seed = int.from_bytes(hashlib.sha256(json.dumps([*request.noise, position]).encode()).digest())
+    uniform = ((np.random.PCG64(seed).random_raw(len(logits)) >> 12) + 0.5) / 2**52
+    scores = logits.masked_fill(kept.isneginf(), -torch.inf).numpy()
+    return int((scores - request.temperature * np.log(-np.log(uniform))).argmax())
 
 
 def likeliest(logits: Tensor) -> tuple[tuple[int, float], ...]:
@@ -29,3 +50,7 @@ def likeliest(logits: Tensor) -> tuple[tuple[int, float], ...]:
     tokens = torch.topk(logits, 5).indices
     probabilities = logits.softmax(dim=0)[tokens]
     return tuple(zip(tokens.tolist(), (round(p, 4) for p in probabilities.tolist()), strict=True))
+
+
+def _processed(scores: Tensor, processor: Any, tokens: list[int]) -> Tensor:
+    return processor(torch.tensor([tokens]), scores[None])[0]

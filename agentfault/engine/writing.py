@@ -9,7 +9,7 @@ from torch import Tensor
 
 from agentfault.engine.history import timeline_of
 from agentfault.engine.requests import Reply, Request
-from agentfault.engine.sampling import choose, likeliest
+from agentfault.engine.sampling import choose, likeliest, overflows, penalised
 from agentfault.engine.taps import Places, Tap
 from agentfault.records import StopReason
 
@@ -46,9 +46,10 @@ class Writing:
             return []
         before = len(self.written)
         for row, drafted in zip(logits.float().cpu(), [*fed[self.n_pending :], None], strict=True):
-            if self._nonfinite_at is None and not np.isfinite(row.numpy()).all():
+            scores = penalised(row, self.request, self.tokens)
+            if self._nonfinite_at is None and (not np.isfinite(row.numpy()).all() or overflows(scores, self.request)):
                 self._nonfinite_at = len(self.written)
-            token = choose(row, self.request, len(self.written))
+            token = choose(scores, self.request, len(self.written))
             self._top.append(likeliest(row))
             self.tokens.append(token)
             self.written.append(token)

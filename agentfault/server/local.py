@@ -3,15 +3,15 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from functools import lru_cache, partial
 from typing import Any
 
 from agentfault.agents.layers import Answer, Ask, Log
 from agentfault.agents.settings import MAX_TOKENS, Settings
-from agentfault.agents.writer import Backend
+from agentfault.agents.writer import Backend, before
 from agentfault.engine.model import Model
-from agentfault.engine.requests import ContextError, Watch
+from agentfault.engine.requests import ContextError
 from agentfault.faults.base import Fault
 from agentfault.faults.injection import describe
 from agentfault.faults.scope import injected
@@ -23,6 +23,10 @@ from agentfault.server.reading import Chat, checked_chat, text_of
 MAX_STOPS = 16
 BYTES_A_TOKEN = 64
 """A body with more for each token of the context cannot fit, and is refused without being tokenized."""
+
+_READ = {"messages", "tools", "stream", "stream_options", "stop", "max_tokens", "max_completion_tokens"}
+_LABELS = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+"""Fields that ask nothing of the reply. Every field that is neither one of these nor read here is an option."""
 
 _UNSETTLED = 16
 """A stream holds back this many characters, which may yet become a tag or part of another character."""
@@ -50,19 +54,19 @@ class Local:
             raise Refusal(400, "context_length_exceeded", f"The context holds {self._model.context:,} tokens.")
         chat = checked_chat(request.json)
         stops = list(filter(None, [chat.stop] if isinstance(chat.stop, str) else chat.stop or ()))
-        if chat.n not in (None, 1) or len(stops) > MAX_STOPS:
-            raise Refusal(400, "invalid_request", f"A local model takes n=1, and at most {MAX_STOPS} texts in `stop`.")
+        if len(stops) > MAX_STOPS:
+            raise Refusal(400, "invalid_request", f"A local model takes at most {MAX_STOPS} texts in `stop`.")
         ask = self._ask(request, chat, stops)
         head = {"id": f"chatcmpl-{request.trace_id}", "created": int(time.time()), "model": self.name}
         arriving: asyncio.Queue[list[int]] = asyncio.Queue()
-        writing = asyncio.create_task(self._write(request, chat, ask, arriving))
+        writing = asyncio.create_task(self._write(request, ask, arriving))
         writing.add_done_callback(lambda _: arriving.put_nowait([]))
         request.cleanup.callback(writing.cancel)
         # Only the end of a reply shows which of its text is a call.
-        live = request.streams and not ask.tools
+        live = request.streams and not (ask.tools and ask.options.get("tool_choice") != "none")
         first = await arriving.get() if live else []
         if not (first or request.streams):
-            return json_response(_completion(head, await writing, stops))
+            return json_response(_completion(head, await writing))
         if not first:
             await writing  # A refusal must come before the stream's status.
 
@@ -71,11 +75,11 @@ class Local:
             yield streams.chunk(head, {"role": "assistant"})
             while new:
                 tokens += new
-                if arriving.empty() and (more := self._settled(tokens, stops)[len(sent) :]):
+                if arriving.empty() and (more := self._settled(tokens, ask)[len(sent) :]):
                     sent += more
                     yield streams.chunk(head, {"content": more})
                 new = await arriving.get()
-            rest = _completion(head, await writing, stops)
+            rest = _completion(head, await writing)
             message = rest["choices"][0]["message"]
             del message["role"]
             if sent:
@@ -90,27 +94,25 @@ class Local:
         """The model stays loaded."""
 
     def _ask(self, request: Incoming, chat: Chat, stops: list[str]) -> Ask:
-        body, decode = request.json, self._model.chat.decode
-
-        def stopped(tokens: list[int]) -> bool:
-            return any(stop in decode(tokens[-len(stop.encode()) - 1 :]) for stop in stops)
-
-        tools = () if body.get("tool_choice") == "none" else tuple(body.get("tools") or ())
+        body = request.json
+        options = {name: value for name, value in body.items() if value is not None and name not in _READ | _LABELS}
+        if "stop_seqs" in options:
+            raise Refusal(400, "invalid_request", "stop_seqs is called `stop` here.")
         most = chat.max_completion_tokens or chat.max_tokens or MAX_TOKENS
-        messages, watch = tuple(map(_message, body["messages"])), Watch(stop=stopped if stops else None)
-        return Ask(request.agent, request.turn, request.turn, messages, tools, most, request.hardware, watch)
+        asked = tuple(map(_message, body["messages"])), tuple(body.get("tools") or ()), most, request.hardware
+        return Ask(request.agent, request.turn, request.turn, *asked, options=options | {"stop_seqs": stops})
 
-    async def _write(self, request: Incoming, chat: Chat, ask: Ask, arriving: asyncio.Queue[list[int]]) -> Answer:
+    async def _write(self, request: Incoming, ask: Ask, arriving: asyncio.Queue[list[int]]) -> Answer:
         loop, model = asyncio.get_running_loop(), self._model
-        log = Log((chat.seed or 0, request.conversation or "server"), ask.faults)
+        log = Log((0, request.conversation or "server"), ask.faults)
 
         def arrived(_: int, tokens: list[int]) -> None:
             loop.call_soon_threadsafe(arriving.put_nowait, list(tokens))
 
         backend = Backend(self.name, model.chat, model.engine.submit, self.module)
         try:
-            answer = await backend.writer(Settings(temperature=chat.temperature or 0), log, on_tokens=arrived)(ask)
-        except ValueError as error:
+            answer = await backend.writer(Settings(), log, on_tokens=arrived)(ask)
+        except (TypeError, ValueError) as error:
             code = "context_length_exceeded" if isinstance(error, ContextError) else "invalid_request"
             raise Refusal(400, code, str(error)) from None
         told = {firing.fault: (firing.place, firing.before, firing.after) for firing in log.firings}
@@ -118,11 +120,12 @@ class Local:
             request.fire(fault, *(told.get(repr(fault)) or await asyncio.to_thread(self._change, fault)))
         return answer
 
-    def _settled(self, tokens: list[int], stops: list[str]) -> str:
+    def _settled(self, tokens: list[int], ask: Ask) -> str:
         """The start of the reply's text that no later token can change."""
-        chat = self._model.chat
-        held = max([_UNSETTLED, *map(len, (*stops, *chat.stop_texts))])
-        return _before(chat.parse(chat.decode(tokens), ()).content, stops)[:-held]
+        chat, stops = self._model.chat, ask.options["stop_seqs"]
+        held, begun = max([_UNSETTLED, *map(len, (*stops, *chat.stop_texts))]), chat.begun(ask.messages)
+        text = begun + before(chat.decode(tokens), stops)
+        return chat.parse(text, (), thinking=ask.options.get("thinking"), begun=begun).content[:-held]
 
 
 def _change(module: Any, fault: Fault) -> tuple[str, str, str]:
@@ -150,15 +153,11 @@ def _function(function: Json) -> Json:
     return {"name": function["name"], "arguments": arguments if isinstance(arguments, dict) else {}}
 
 
-def _before(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
-
-
-def _completion(head: Json, answer: Answer, stops: list[str]) -> Json:
+def _completion(head: Json, answer: Answer) -> Json:
     """A call that does not parse stays in the text, as the model wrote it."""
     turn = answer.turn
     broken = [call.raw for call in turn.calls if call.parse_error]
-    content = _before("\n".join(filter(None, [answer.content, *broken])), stops)
+    content = "\n".join(filter(None, [answer.content, *broken]))
     calls = [
         {
             "id": f"{head['id'][-6:]}{index:03d}",  # Some chat templates insist on nine letters and digits.

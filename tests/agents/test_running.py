@@ -240,11 +240,6 @@ def test_the_users_task_keeps_its_parts_and_is_not_changed():
     assert list(task.dataset) == [untouched]
 
 
-def test_options_that_the_engine_lacks_are_not_dropped_in_silence():
-    with pytest.warns(UserWarning, match="ignores top_p"):
-        af.run_agent(scripted_model(["Hi."]), bank(config=GenerateConfig(top_p=0.5)))
-
-
 def test_a_log_is_written_only_on_request(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = scripted_model([call("pay", amount=20) + call("get_balance"), "Done."])

@@ -16,7 +16,7 @@ from inspect_ai.model import (
     execute_tools,
     get_model,
 )
-from inspect_ai.tool import ToolDef
+from inspect_ai.tool import ToolChoice, ToolDef, ToolFunction
 
 from agentfault.agents.agent import speaking
 from agentfault.agents.messages import chat_message, result_text
@@ -41,6 +41,7 @@ class Assignment:
     messages: list[ChatMessage]
     tools: Sequence[ToolDef]
     config: GenerateConfig
+    tool_choice: ToolChoice | None = None
     executes: bool = True
 
     @property
@@ -108,7 +109,11 @@ class Desk:
 
     async def _turn(self, state: AgentState) -> bool:
         """One reply and its results. True if that ends the member's work."""
-        state.output = await get_model().generate(state.messages, self._tools, config=self.job.config)
+        choice = self.job.tool_choice
+        # As in Inspect's own loop, one tool is forced once. A member that lacks it is free.
+        if isinstance(choice, ToolFunction) and (self._deeds or all(tool.name != choice.name for tool in self._tools)):
+            choice = None
+        state.output = await get_model().generate(state.messages, self._tools, choice, self.job.config)
         state.messages.append(reply := state.output.message)
         calls = reply.tool_calls or []
         if not calls and any(tool.name == SUBMIT for tool in self._tools):

@@ -45,7 +45,8 @@ def team_solver(agent: Agent, solver: Solver) -> Solver:
     async def generate(state: TaskState, tool_calls: str = "loop", **options: Any) -> TaskState:
         options.pop("cache", None)
         tools = [] if state.tool_choice == "none" else await tool_defs(state.tools)
-        state.output = await work(Assignment(state.messages, tools, GenerateConfig(**options), tool_calls == "loop"))
+        config = GenerateConfig(**options)
+        state.output = await work(Assignment(state.messages, tools, config, state.tool_choice, tool_calls == "loop"))
         state.messages.append(state.output.message)
         if state.output.message.tool_calls and tool_calls != "none":
             state.messages.extend((await execute_tools(state.messages, tools)).messages)
@@ -75,7 +76,7 @@ class _StandIn(Model):
     ) -> ModelOutput:
         messages: list[ChatMessage] = [ChatMessageUser(content=input)] if isinstance(input, str) else input
         offered = [] if tool_choice == "none" else await tool_defs(tools)
-        return await self._work(Assignment(messages, offered, config or GenerateConfig()))
+        return await self._work(Assignment(messages, offered, config or GenerateConfig(), tool_choice))
 
 
 @contextmanager

@@ -154,6 +154,11 @@ class Team:
             author = author if self.named[name].critic else name
         return list(dict.fromkeys(links))
 
+    @property
+    def hosted(self) -> bool:
+        """Whether any member has a hosted model, so that the team's runs do not repeat."""
+        return any(hosted_name(member.model) for member in self.members)
+
     def refuse_injected(self, model: Any) -> None:
         """A run takes its faults from its own `model`, so those in a member's would be passed over in silence."""
         from agentfault.faults.scope import injected
