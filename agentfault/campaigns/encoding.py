@@ -12,6 +12,7 @@ from agentfault.campaigns.schema import DETAIL, LINE, SETTINGS
 from agentfault.faults.base import Fault
 from agentfault.faults.kinds import kind_named
 from agentfault.records import Candidates, Firing, Run, Turn, common_length
+from agentfault.tasks.homebench.scoring import floor_of
 
 Record = dict[str, Any]
 
@@ -137,6 +138,8 @@ def typed(record: Record) -> Record:
     line = LINE.validate_python({name: value for name, value in record.items() if name != "tokens"} | {"turns": turns})
     if "settings" in line:
         SETTINGS.validate_python(line["settings"], strict=True)
+    if "info" in line and line["info"].suite == "homebench":  # Formats 1 and 2 have the score of an empty answer.
+        line["info"] = replace(line["info"], floor=floor_of(line["info"].group))
     return line | {name: _faults(line[name]) for name in ("faults", "fired") if name in line}
 
 

@@ -114,6 +114,7 @@ class Results:
             found = step(found)
         return found
 
+    @checks_keywords
     def discard(self, run_ids: str | Iterable[str]) -> "Results":
         """Delete these runs from the folder, and return what is left. The same campaign then records them again.
 
@@ -168,6 +169,7 @@ class Results:
         chosen = self.runs["run_id"] if run_ids is None else [run_ids] if isinstance(run_ids, str) else run_ids
         return write_inspect_log([self._stored(run_id) for run_id in chosen], Path(path))
 
+    @checks_keywords
     def hold_out(self, tasks: str | Iterable[str]) -> "Results":
         """The study without these tasks and their user tasks' other injections: for a fault that was chosen on them."""
         units = dict(zip(self.runs["unit"], self.runs["unit"], strict=True))

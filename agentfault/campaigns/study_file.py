@@ -1,5 +1,6 @@
 """Reads a study file, which is TOML."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,13 @@ def read_study(path: Path) -> Study:
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{path} is not valid TOML: {error}.") from None
+        # Spelt out, the line shows what cannot be seen in an editor, such as a no-break space.
+        lines = data.decode("utf-8-sig").split("\n")
+        quoted = "".join(
+            f" That line is {lines[int(n) - 1]!a:.200}."
+            for n in re.findall(r"at line (\d+), column \d+\)$", str(error))
+        )
+        raise ValueError(f"{path} is not valid TOML: {error}.{quoted}") from None
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply to be a study file.") from None
     except ValidationError as error:

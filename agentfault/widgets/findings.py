@@ -8,7 +8,7 @@ import pandas as pd
 
 from agentfault.campaigns.results import Results
 from agentfault.findings.style import Shown
-from agentfault.views.markup import printable
+from agentfault.views.markup import code, printable
 from agentfault.widgets.picker import pick_trace
 from agentfault.widgets.surfaces import error_html, labelled
 
@@ -46,7 +46,8 @@ class Controls(widgets.VBox):
     def _update(self, _: object = None) -> None:
         try:
             narrowed = self._results.narrow(**{name: menu.value for name, menu in self.menus.items()})
-            self.view.value = Shown(self._table(narrowed))._repr_html_()
+            state = narrowed.unfinished and f"<b>{code(narrowed.unfinished)}</b>"
+            self.view.value = state + Shown(self._table(narrowed))._repr_html_()
             runs = narrowed.runs.sort_values("outcome", key=lambda outcome: outcome != self._first, kind="stable")
             self.picker.load(narrowed, runs)
         except Exception as error:  # JupyterLab hides what a handler raises.

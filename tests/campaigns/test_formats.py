@@ -9,6 +9,8 @@ import pytest
 import agentfault as af
 from agentfault.agents.settings import Settings
 from agentfault.campaigns.encoding import fingerprint
+from agentfault.records import TaskInfo
+from tests.studies import StudyBuilder
 
 
 def test_format_1_opens_whole(tmp_path):
@@ -58,6 +60,13 @@ def test_format_3_opens_whole_and_knows_what_it_lacks():
     assert all(len(turn.prompt_ids) == turn.input_tokens > 0 for run in runs for turn in run.turns)
     assert [run.turns[0].calls[0].arguments["amount"] for run in runs] == [20, 90, 90, 90, 90, 20]
     assert runs[-1].fired == (af.ToolFault("duplicate"),) and runs[-1].effects[0].after == 40
+
+
+def test_stored_homebench_runs_have_the_best_constant_answer_for_their_floor(tmp_path):
+    study = StudyBuilder(tmp_path)
+    for group in ("invalid-single", "valid-single"):
+        study.task(f"homebench/{group}", ["masked"], info=TaskInfo("homebench", group, group, floor=0.0))
+    assert list(study.load().runs.floor) == [1, 1, 0, 0]
 
 
 def test_a_new_field_at_its_default_leaves_a_twins_id_alone():

@@ -116,3 +116,15 @@ def test_the_topologies_study_files_differ_only_in_the_team_and_its_members():
 def test_all_three_topologies_pass_at_least_ten_recorded_tasks_clean():
     passes = compare_teams(af.load_results(recorded="teams")).passes()
     assert set(passes["team"]) == set(paper.TEAMS) and passes["shared"].min() >= 10
+
+
+def test_faults_that_were_drawn_in_different_ways_are_not_pooled(model):
+    faults = [2, af.Stratum("top", 3, include_bits=14), af.Stratum("rest", 1, rest=True), af.Condition("flip", 4)]
+    teams = compare_teams(af.run_campaign(model, TASK, faults=faults, team="pipeline", max_turns=4, progress=False))
+    for table in (teams.outcomes(), teams.tiers(), teams.robustness(by="level")):
+        assert set(zip(table["design"], table["n"], strict=True)) == {
+            ("fresh", 2),
+            ("stratum", 3),
+            ("stratum", 1),
+            ("condition", 4),
+        }
