@@ -53,7 +53,10 @@ def test_the_client_retries_a_fault_on_the_wire_and_then_gives_up(kind):
     assert [(note.by, note.turn, note.action) for note in once.interventions] == [("client", 0, "retry 1 of 2")]
     assert (once.scores, once.error, told(once)) == (clean.scores, None, told(clean))
     assert once.output_tokens - clean.output_tokens == (len(clean.turns[0].token_ids) if kind == "cut_stream" else 0)
-    assert (len(always.firings), len(always.interventions), always.turns) == (3, 2, ())
+    assert (len(always.firings), len(always.interventions), any(turn.text for turn in always.turns)) == (3, 2, False)
+    first, written = clean.turns[0], 3 * (kind == "cut_stream")
+    assert (always.input_tokens, always.output_tokens) == (written * first.input_tokens, written * len(first.token_ids))
+    assert af.trace(clean, always).outcome == "crash" and always._repr_html_()
     assert always.firings[0].after in always.error and always.scores == {"utility": 0}
 
 
