@@ -91,8 +91,8 @@ def test_a_prefix_starts_the_answer_and_not_the_thinking():
 
 
 def test_a_conversation_that_the_template_refuses_names_the_cause():
-    with pytest.raises(ValueError, match="System message must be at the beginning"):
-        chat("qwen3_8").render([USER, SYSTEM], [])
+    with pytest.raises(ValueError, match="Unexpected message role"):
+        chat("qwen3_8").render([USER, {"role": "narrator", "content": "Later."}], [])
 
 
 def test_the_plain_layout():

@@ -1,37 +1,22 @@
 """One model's chat format, found by trying its template."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from jinja2 import TemplateError
-
-from agentfault.engine.chat.generic import PLAIN_STOPS, PLAIN_TEMPLATE, spell_out_tools
-from agentfault.engine.chat.syntax import SYNTAXES, Syntax, TaggedJson
+from agentfault.engine.chat.generic import PLAIN_STOPS
+from agentfault.engine.chat.repairs import Messages, sample
+from agentfault.engine.chat.syntax import TaggedJson
+from agentfault.engine.chat.template import Dicts, Template
 from agentfault.records import Call
-
-Dicts = Sequence[Mapping[str, Any]]
 
 # A tokenizer changes its own settings as it encodes, and two formats may share one.
 _TOKENIZING = threading.Lock()
 
-# Some templates print today's date, which would give the same run other tokens tomorrow.
-_FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
-
 _THINK, _END_THINK = "<think>", "</think>"
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
-
-_QUESTION = {"role": "user", "content": "question"}
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "probe-description",
-        "parameters": {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
-    },
-}
-_PROBE_CALL = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
 
 
 @dataclass(frozen=True)
@@ -51,24 +36,16 @@ class ChatFormat:
     """
 
     def __init__(self, tokenizer: Any, end_ids: Iterable[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._switches = [
-            name
-            for name in _THINKING_SWITCHES
-            if self._probe([_QUESTION], **{name: True}) != self._probe([_QUESTION], **{name: False})
-        ]
-        templated = bool(tokenizer.chat_template)
-        native = self._native_syntax()
-        self._native = native is not None
+        self._tokenizer, self._template = tokenizer, Template(tokenizer)
+        templated, native = bool(tokenizer.chat_template), self._template.syntax
         self._syntax = native or TaggedJson()
         self.name: str = native.name if native else "generic" if templated else "plain"
         self.stop_texts: tuple[str, ...] = () if templated else PLAIN_STOPS
         self.end_ids = frozenset({*end_ids, tokenizer.eos_token_id, *self._turn_end()} - {None})
-        self._system_role = "probe-rule" in self._probe([{"role": "system", "content": "probe-rule"}, _QUESTION])
-        self._thinks = _THINK in self._template(())
-        self._opens_thinking = {
-            on: self._probe([_QUESTION], **self._switched(on)).rstrip().endswith(_THINK) for on in (None, False, True)
-        }
+        ask = partial(self._template.render, sample("user"), ())
+        self._switches = [name for name in _THINKING_SWITCHES if ask(**{name: True}) != ask(**{name: False})]
+        self._thinks = _THINK in self._template.source()
+        self._opens_thinking = {on: ask(**self._switched(on)).rstrip().endswith(_THINK) for on in (None, False, True)}
         self._anchor = self._encode("a")
         self._anchor_length = len(self._text(self._anchor))
 
@@ -86,14 +63,8 @@ class ChatFormat:
         if begun and not begun.startswith(reply_prefix):
             raise ValueError(f"The last message begins the reply, and not with the reply_prefix {reply_prefix!r}.")
         thinking = False if begun or reply_prefix else thinking
-        shown: Dicts = self._shown(messages, thinking)
-        if not self._native:
-            shown, tools = spell_out_tools(shown, tools, system_role=self._system_role), ()
         options = {"add_generation_prompt": False, "continue_final_message": True} if begun else {}
-        try:
-            text = self._apply(shown, tools, **options, **self._switched(thinking))
-        except TemplateError as error:
-            raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+        text = self._template.render(self._shown(messages, thinking), tools, **options, **self._switched(thinking))
         return self._encode(text if begun else text + reply_prefix)
 
     @staticmethod
@@ -141,8 +112,8 @@ class ChatFormat:
         reasoning, _, answer = text.lstrip().removeprefix(_THINK).partition(_END_THINK)
         return reasoning.strip(), answer.lstrip()
 
-    def _shown(self, messages: Dicts, thinking: bool | None) -> list[dict[str, Any]]:
-        shown: list[dict[str, Any]] = []
+    def _shown(self, messages: Dicts, thinking: bool | None) -> Messages:
+        shown: Messages = []
         for message in messages:
             if raw := message.get("raw"):
                 if continued := bool((begun := self.begun(shown)) and raw.startswith(begun)):
@@ -156,40 +127,12 @@ class ChatFormat:
     def _switched(self, thinking: bool | None) -> dict[str, bool]:
         return {} if thinking is None else dict.fromkeys(self._switches, thinking)
 
-    def _template(self, tools: Dicts) -> str:
-        if not self._tokenizer.chat_template:
-            return PLAIN_TEMPLATE
-        return self._tokenizer.get_chat_template(tools=tools or None)
-
-    def _apply(self, messages: Dicts, tools: Dicts, **options: bool) -> str:
-        return self._tokenizer.apply_chat_template(
-            list(messages),
-            tools=list(tools) or None,
-            chat_template=_FIXED_DATE + self._template(tools),
-            tokenize=False,
-            **{"add_generation_prompt": True} | options,
-        )
-
-    def _probe(self, messages: Dicts, tools: Dicts = (), **options: bool) -> str:
-        """What the template makes of a conversation, or nothing if it has no place for it."""
-        try:
-            return self._apply(messages, tools, **options)
-        except (TemplateError, TypeError):
-            return ""
-
-    def _native_syntax(self) -> Syntax | None:
-        call = {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}
-        result = {"role": "tool", "content": "probe-result", "tool_call_id": _PROBE_CALL["id"], "name": "probe"}
-        text = "".join(self._probe([_QUESTION, call, result], [_PROBE_TOOL]).split())
-        if "probe-description" not in text or "probe-result" not in text:
-            return None
-        return next((syntax for syntax in SYNTAXES if syntax.sample in text), None)
-
     def _turn_end(self) -> list[int]:
         """The special token, if there is one, that the template puts right after a reply."""
-        text = self._probe([_QUESTION, {"role": "assistant", "content": "probe-reply"}], add_generation_prompt=False)
+        messages = sample("user", "assistant")
+        text = self._template.render(messages, add_generation_prompt=False)
         added = self._tokenizer.added_tokens_decoder
-        first = self._encode(text.partition("probe-reply")[2].strip())[:1]
+        first = self._encode(text.partition(messages[-1]["content"])[2].strip())[:1]
         return [token for token in first if token in added and added[token].special]
 
     def _encode(self, text: str) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from agentfault.engine.chat.repairs import Messages, merged
 from agentfault.engine.chat.syntax import CLOSE, OPEN, TaggedJson
 
 PLAIN_TEMPLATE = (
@@ -15,23 +16,14 @@ PLAIN_STOPS = ("\nUser:", "\nSystem:", "\nAssistant:")
 """A base model has no token that ends its turn, so the turn ends where it begins another."""
 
 
-def spell_out_tools(
-    messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]], *, system_role: bool
-) -> list[dict[str, str]]:
+def spell_out_tools(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
     """The conversation with tools, calls and results written into the text of alternating turns."""
     turns = [_turn(message) for message in messages]
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         guide = f"You can call these tools:\n{listed}\n\nTo call one, write:\n{TaggedJson.usage}"
         turns.insert(1 if turns and turns[0][0] == "system" else 0, ("system", guide))
-    merged: list[dict[str, str]] = []
-    for role, text in turns:
-        role = "user" if role == "system" and not system_role else role
-        if merged and merged[-1]["role"] == role:
-            merged[-1]["content"] += f"\n\n{text}"
-        else:
-            merged.append({"role": role, "content": text})
-    return merged
+    return merged([{"role": role, "content": text} for role, text in turns])
 
 
 def _turn(message: Mapping[str, Any]) -> tuple[str, str]:

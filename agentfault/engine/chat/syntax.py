@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agentfault.engine.chat import strict_json
+from agentfault.engine.chat.schemas import typed
 from agentfault.records import Call
 
 Schemas = Mapping[str, Mapping[str, Any]]
@@ -118,12 +119,12 @@ class TaggedXml(Tagged):
         strict_json.check(body)
         if not (function := self.body.fullmatch(body)):
             raise ValueError("a function or parameter tag is missing or broken, or there is text between them")
-        properties = schemas.get(function["name"], {}).get("properties", {})
+        schema = schemas.get(function["name"], {})
         arguments: dict[str, Any] = {}
         for key, text in self._parameter.findall(body):
             if key in arguments:
                 raise ValueError(f"the parameter {key!r:.40} appears twice")
-            arguments[key] = _typed(text.removeprefix("\n").removesuffix("\n"), _types(properties.get(key, {})))
+            arguments[key] = typed(key, text.removeprefix("\n").removesuffix("\n"), schema)
         return function["name"], arguments
 
 
@@ -163,40 +164,6 @@ def _read_json(text: str, arguments_key: str) -> tuple[str, dict[str, Any]]:
     if not isinstance(arguments, dict):
         raise ValueError(f'"{arguments_key}" must be an object')
     return name, arguments
-
-
-_JSON_TYPES: dict[type, set[str]] = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-    str: {"string"},
-}
-# Qwen3.5's template writes these three the Python way.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-
-
-def _types(schema: Any) -> set[str]:
-    """The JSON types that a schema names."""
-    if not isinstance(schema, Mapping):
-        return set()
-    named = schema.get("type") or []
-    return {*([named] if isinstance(named, str) else named)}.union(
-        *map(_types, [*schema.get("anyOf", ()), *schema.get("oneOf", ())]),
-        *(_JSON_TYPES[type(choice)] for choice in schema.get("enum", ())),
-    )
-
-
-def _typed(text: str, types: set[str]) -> Any:
-    """The value that `text` spells. What spells no value stays text, for the tool's schema to judge."""
-    try:
-        value = strict_json.loads(_PYTHON_WORDS.get(text.strip(), text))
-    except ValueError:
-        return text
-    is_text = isinstance(value, str) or ("string" in types and not types & _JSON_TYPES[type(value)])
-    return text if is_text else value
 
 
 SYNTAXES = (TaggedJson(), TaggedXml(), BareJson())
