@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
@@ -12,16 +13,25 @@ from transformers.pytorch_utils import Conv1D
 
 from agentfault.bits import QUANTISED, SCALE, Format, WeightChange
 from agentfault.faults.bitflip import WeightFault, under
-from agentfault.faults.selection import block_matrices
+from agentfault.faults.selection import CODES_ATTRIBUTE, block_matrices
 from agentfault.faults.storage import Index, Patterns, as_integers, pattern_of, signed_under
 
-CODES_ATTRIBUTE = "agentfault_codes"
 INT4_GROUP = 32
+TORCHAO = "0.18"
+"""Other releases of torchao choose other codes, or lack these tensors."""
 
 
+@cache
 def _torchao() -> Any:
-    if not find_spec("torchao"):
-        raise ValueError('Quantised storage needs torchao. Install it with: pip install "agentfault-lab[quantised]"')
+    try:
+        found = version("torchao")
+    except PackageNotFoundError:
+        found = "none"
+    if not found.startswith(f"{TORCHAO}."):
+        raise ValueError(
+            f"Quantised storage needs torchao {TORCHAO}, and {found} is installed. "
+            'Install it with: pip install "agentfault-lab[quantised]"'
+        )
     return import_module("torchao.quantization")
 
 
@@ -93,20 +103,20 @@ def codes_of(parameter: Tensor) -> Codes | None:
 
 
 def quantise(module: nn.Module, storage: str, *, hollow: bool = False) -> None:
-    """Store the blocks' matrices in this format. With `hollow`, give them only its shapes, as a plan needs."""
+    """Store the blocks' linear layers and experts in this format. `hollow` gives only its shapes, as a plan needs."""
     form, library = QUANTISED[storage], _torchao()
-    turned = {id(layer.weight) for layer in module.modules() if isinstance(layer, Conv1D)}
     for name, parameter in block_matrices(module).items():
+        if (axis := _input_axis(module.get_submodule(name.rpartition(".")[0]), parameter)) is None:
+            continue
         if parameter.is_meta:
             raise ValueError(f"{name} is offloaded, so it cannot be stored as {storage}. Load it into memory.")
-        axis = 0 if id(parameter) in turned else parameter.ndim - 1
         length = parameter.shape[axis]
         group = INT4_GROUP if storage == "int4" and length % INT4_GROUP == 0 else length
         shape = (*parameter.movedim(axis, -1).shape[:-1], length // group, group)
         if hollow:
             codes, scales = torch.zeros((), dtype=torch.int8).expand(shape), torch.zeros(()).expand(shape[:-1])
         else:
-            rows = parameter.data.movedim(axis, -1).to("cpu", torch.float32).reshape(-1, group).contiguous()
+            rows = parameter.data.movedim(axis, -1).cpu().reshape(-1, group).contiguous()
             codes, scales = _quantised(library, rows, form)
             values = _dequantised(codes, scales).view(*shape[:-2], length).movedim(-1, axis)
             parameter.data = values.to(parameter.device, parameter.dtype).contiguous()
@@ -114,15 +124,31 @@ def quantise(module: nn.Module, storage: str, *, hollow: bool = False) -> None:
         setattr(parameter, CODES_ATTRIBUTE, stored)
 
 
+def _input_axis(layer: nn.Module, matrix: Tensor) -> int | None:
+    """The axis that a product sums over. None for what torchao leaves alone, such as a convolution or a bare router."""
+    if isinstance(layer, Conv1D):
+        return 0
+    if matrix.ndim == 3 and "Experts" in type(layer).__name__:
+        return 1 if getattr(layer, "is_transposed", False) else 2
+    return 1 if isinstance(layer, nn.Linear) else None
+
+
 def _quantised(library: Any, rows: Tensor, form: Format) -> tuple[Tensor, Tensor]:
-    """The codes of each row and its scale: symmetric, to the nearest, with no calibration."""
-    if form.name == "fp8":
-        # The bound keeps a row of zeros from a scale of 0.
-        stored = library.Float8Tensor.from_hp(rows, granularity=library.PerRow(), hp_value_lb=1e-12)
-        return stored.qdata, stored.scale.flatten()
-    block, limits = (1, rows.shape[1]), (-(2**form.mantissa_bits), 2**form.mantissa_bits - 1)
-    scales, zeros = library.choose_qparams_affine(rows, library.MappingType.SYMMETRIC, block, torch.int8, *limits)
-    return library.quantize_affine(rows, block, scales, zeros, torch.int8, *limits), scales
+    """The codes of each row and its scale, from `quantize_` on a layer that holds these rows."""
+    # Left on, set_inductor_config lowers the precision of float32 products in the whole process.
+    if form.name == "int8":
+        config = library.Int8WeightOnlyConfig(set_inductor_config=False)
+    elif form.name == "fp8":
+        config = library.Float8WeightOnlyConfig(set_inductor_config=False)
+    else:
+        config = library.IntxWeightOnlyConfig(torch.int4, library.PerGroup(rows.shape[1]), scale_dtype=torch.float32)
+    layer: Any = nn.Linear(1, 1, bias=False, device="meta")
+    layer.weight = nn.Parameter(rows, requires_grad=False)
+    library.quantize_(layer, config)
+    codes, scales = layer.weight.qdata, layer.weight.scale.flatten()
+    # In fp8 a row of zeros gets the scale 0 and NaN codes, which would wreck the clean model.
+    as_integers(codes)[scales == 0] = 0
+    return codes, scales
 
 
 def _dequantised(codes: Tensor, scales: Tensor) -> Tensor:

@@ -1,14 +1,40 @@
 """Which of a module's parameters the filters `layers` and `modules` choose."""
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from agentfault.errors import unknown, whole_number
 from agentfault.faults.bitflip import layer_of, module_of
 from agentfault.faults.filters import Names, Numbers, listed
 
+CODES_ATTRIBUTE = "agentfault_codes"
+"""Set on a parameter that is stored as codes and scales."""
+
+
+def text_modules(module: nn.Module) -> dict[str, nn.Module]:
+    """A module's parts by name, less those that text never passes through, such as a vision tower and its projector."""
+    parts = dict(module.named_modules(remove_duplicate=False))
+    if not isinstance(module, PreTrainedModel):
+        return parts
+    text = type(module.config.get_text_config())
+    models = [part for part in module.modules() if isinstance(part, PreTrainedModel)]
+    decoder = next((model for model in models if type(model.config) is text), module)
+    towers = [model for model in models if type(model.config) not in (text, type(module.config))]
+    kept = {*decoder.modules(), module.get_output_embeddings()} - {part for tower in towers for part in tower.modules()}
+    return {name: part for name, part in parts.items() if part in kept}
+
+
+def _text_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Each parameter of `text_modules`, under each of its names."""
+    parts = text_modules(module)
+    return {name: p for name, p in module.named_parameters(remove_duplicate=False) if name.rpartition(".")[0] in parts}
+
 
 def block_matrices(module: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in module.named_parameters() if layer_of(name) is not None and p.ndim >= 2}
+    """The matrices of the text decoder's blocks. In a quantised model, those that are quantised."""
+    text = _text_parameters(module)
+    found = {n: p for n, p in module.named_parameters() if n in text and layer_of(n) is not None and p.ndim >= 2}
+    return {name: p for name, p in found.items() if hasattr(p, CODES_ATTRIBUTE)} or found
 
 
 def _matches(parameter: str, module: str) -> bool:
@@ -17,7 +43,7 @@ def _matches(parameter: str, module: str) -> bool:
 
 def select(module: nn.Module, layers: Numbers, modules: Names) -> dict[str, nn.Parameter]:
     """The parameters to draw from. A tied tensor counts once, and answers to each of its names."""
-    named = dict(module.named_parameters(remove_duplicate=False))
+    named = _text_parameters(module)
     if modules is not None:
         wanted = listed(modules)
         for name in wanted:

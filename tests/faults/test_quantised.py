@@ -1,13 +1,15 @@
+import itertools
 import json
 import math
 from functools import cache
+from importlib.metadata import PackageNotFoundError
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
-from torchao.quantization import Float8Tensor, IntxUnpackedToInt8Tensor
+from torchao import quantization as torchao
 
 import agentfault as af
 from agentfault.bits import QUANTISED, mask
@@ -41,23 +43,65 @@ def test_every_code_has_the_value_that_torch_gives_it(storage, dtype):
     assert [QUANTISED["int4"].value(pattern) for pattern in range(16)] == [*range(8), *range(-8, 0)]
 
 
+def by_torchao(storage, family, dtype):
+    """The blocks after the library's own `quantize_`. Sizes are multiples of its groups of 32."""
+    module = tiny_module(family, dtype, intermediate_size=96)
+    config = {
+        "int8": torchao.Int8WeightOnlyConfig(set_inductor_config=False),
+        "fp8": torchao.Float8WeightOnlyConfig(set_inductor_config=False),
+        "int4": torchao.IntxWeightOnlyConfig(torch.int4, torchao.PerGroup(32), scale_dtype=torch.float32),
+    }
+    torchao.quantize_(module.model.layers, config[storage])
+    ours = tiny_module(family, dtype, intermediate_size=96)
+    quantise(ours, storage)
+    return ours, module
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours.data, theirs.dequantize(), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("storage", QUANTISED)
-def test_a_flip_gives_the_matrix_of_the_librarys_own_tensor_with_that_flip(storage):
-    original, module = tiny_module("llama", "float32").get_parameter(QUERY).data, stored(storage)
-    if storage == "fp8":
-        theirs = Float8Tensor.from_hp(original)
-    else:
-        theirs = IntxUnpackedToInt8Tensor.from_hp(
-            original, (1, 32 if storage == "int4" else 64), getattr(torch, storage)
-        )
-    assert torch.equal(module.get_parameter(QUERY), theirs.dequantize())
-    theirs.qdata.view(torch.int8)[3, 40] ^= 0b101
-    theirs.scale.view(torch.int32)[3, -1] ^= 1 << 24
-    with (
-        af.inject(module, af.BitFlip(QUERY, (3, 40), (0, 2))),
-        af.inject(module, af.BitFlip(QUERY, (3, 63), 24, scale=True)),
-    ):
-        assert torch.equal(module.get_parameter(QUERY), theirs.dequantize())
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3_5", "bfloat16"), ("mamba", "float32"), ("llama", "float16")])
+def test_the_model_is_the_one_that_torchao_makes(storage, family, dtype):
+    if (storage, family) == ("int4", "mamba"):
+        family = "llama"  # 32 does not divide its sizes, which torchao refuses.
+    ours, theirs = by_torchao(storage, family, dtype)
+    for name, parameter in ours.named_parameters():
+        other = theirs.get_parameter(name)
+        assert bool(codes_of(parameter)) == hasattr(other, "qdata"), name
+        if codes := codes_of(parameter):
+            assert torch.equal(codes.codes.flatten(1).view(torch.int8), other.qdata.view(torch.int8))
+            assert torch.equal(codes.scales, other.scale)
+            assert_same(parameter, other)
+    assert {fault.format for fault in af.sample_faults(ours, 200)} == {storage}
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.parametrize("storage", QUANTISED)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_flip_gives_the_matrix_of_torchaos_own_tensor_with_that_flip_up_to_overflow(storage, dtype):
+    ours, theirs = by_torchao(storage, "llama", dtype)
+    other = theirs.get_parameter(QUERY)
+    codes, scales = other.qdata.view(torch.int8), other.scale.view(torch.int32)
+    clean_code, clean_scale, finite = int(codes[3, 40]), int(scales[3, -1]), set()
+    # Each of the largest exponents, which end in infinity or NaN, the smallest, and each kind of code.
+    for exponent, code in itertools.product([0, 135, 140, *range(246, 256)], [0, 7, -1, -8]):
+        for scale in (exponent << 23, exponent << 23 | 0x7FFFFF):
+            codes[3, 40], scales[3, -1] = code, scale
+            wanted = [(code ^ clean_code, QUANTISED[storage].width, False), (scale ^ clean_scale, 32, True)]
+            flips = [([bit for bit in range(width) if xor >> bit & 1], where) for xor, width, where in wanted]
+            with af.inject(ours, [af.BitFlip(QUERY, (3, 40), bits, scale=where) for bits, where in flips if bits]):
+                assert_same(ours.get_parameter(QUERY), other)
+            finite.add(bool(other.dequantize().isfinite().all()))
+    assert finite == {True, False}
+
+
+def test_experts_are_quantised_along_their_inputs_and_a_bare_router_is_not():
+    plain, module = tiny_module("qwen3_moe", "float32").model.layers[0].mlp, stored("int8", "qwen3_moe")
+    mlp = module.model.layers[0].mlp
+    assert_same(mlp.experts.down_proj, torchao.Int8Tensor.from_hp(plain.experts.down_proj.data, torchao.PerRow()))
+    assert torch.equal(mlp.gate.weight, plain.gate.weight)
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
@@ -172,7 +216,15 @@ def test_a_quantised_checkpoint_is_refused_by_name(tmp_path):
             load(tmp_path)
 
 
-def test_without_the_library_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setattr(quantised, "find_spec", lambda name: None)
-    with pytest.raises(ValueError, match=r"agentfault-lab\[quantised\]"):
+@pytest.mark.parametrize("found", ["none", "0.10.0", "0.180.0"])
+def test_another_torchao_or_none_is_refused_only_for_quantised_storage(monkeypatch, found):
+    def version(name):
+        if found == "none":
+            raise PackageNotFoundError(name)
+        return found
+
+    monkeypatch.setattr(quantised, "version", version)
+    quantised._torchao.cache_clear()
+    af.load_model(tiny_module(), tokenizer=tiny_tokenizer())
+    with pytest.raises(ValueError, match=rf"needs torchao 0.18, and {found} is installed.*agentfault-lab\[quantised"):
         quantise(tiny_module(), "int8")
