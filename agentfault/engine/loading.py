@@ -1,13 +1,24 @@
 """Loads a model in the formats and on the device asked for."""
 
 import copy
+import math
+import warnings
+from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import GatedRepoError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationMixin,
+    PreTrainedModel,
+)
 from transformers.utils.hub import resolve_revision
 
 from agentfault.bits import FORMATS, QUANTISED, get_format
@@ -20,6 +31,8 @@ from agentfault.faults.sites import STORAGE_ATTRIBUTE, storage_in
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 TESTED_MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 CPU_MEMORY_GB = 2.2
+_FEWEST_TOKENS = 16
+"""Where its files are missing, transformers builds a tokenizer of a few placeholders."""
 
 
 @checks_keywords
@@ -67,7 +80,8 @@ def load_model(
         config, own_tokenizer = fetch(AutoConfig, location, revision), tokenizer is None
         storage, loaded_as = storage_for(config, storage, dtype)
         tokenizer = fetch(AutoTokenizer, location, revision) if own_tokenizer else tokenizer
-        module = fetch(AutoModelForCausalLM, location, revision, dtype=loaded_as, device_map=device_map or place)
+        _check_tokenizer(tokenizer, config, name)
+        module = _whole(location, revision, dtype=loaded_as, device_map=device_map or place)
         _stored(module, storage, dtype)
         if own_tokenizer:
             source = {"model": location, "revision": revision, "storage": storage, "dtype": dtype, "memory": memory}
@@ -76,29 +90,83 @@ def load_model(
         module = _passed(model, tokenizer, revision, device_map)
         name = module.name_or_path
         name = Path(name).name if name and Path(name).is_dir() else name or type(module).__name__
+        _check_tokenizer(tokenizer, module.config, name)
         held, present = get_format(module.dtype).name, storage_in(module)
         storage = storage or present
         loaded_as = _loaded_as(storage, dtype, held)
         if (storage, dtype or loaded_as) != (present, held) or place not in (None, module.device):
             module = _stored(_converted(copy.deepcopy(module).to(place), loaded_as), storage, dtype)
     budget = _default_memory(module.device) if memory is None else int(memory * 1e9)
-    return Model(module, tokenizer, name=name, revision=revision or "", storage=storage, memory=budget, source=source)
+    loaded = Model(module, tokenizer, name=name, revision=revision or "", storage=storage, memory=budget, source=source)
+    if loaded.chat.name == "generic":
+        warnings.warn(
+            f"{name}'s chat template writes no tool calls that agentfault reads, so tools are offered in a generic "
+            "format. The model may not have been trained on it, and its clean scores may understate it.",
+            stacklevel=3,
+        )
+    return loaded
 
 
 def fetch(auto_class: Any, location: str, revision: str | None, **keywords: Any) -> Any:
     try:
-        return auto_class.from_pretrained(location, revision=revision, trust_remote_code=False, **keywords)
+        found = auto_class.from_pretrained(location, revision=revision, trust_remote_code=False, **keywords)
     except (OSError, ValueError) as error:
-        if Path(location).is_dir():
-            raise ValueError(f"The folder {location!r} holds no model that loads. The cause: {error}") from error
-        if Path(location).is_absolute() or location.startswith((".", "~")):
-            raise ValueError(f"There is no folder {location!r}. Name the one with the model's config.json.") from error
-        at = f" at revision {revision!r}" if revision else ""
-        guess = "" if location in TESTED_MODELS else f" {nearest(location, TESTED_MODELS)}"
+        raise ValueError(_why_not(location, revision, error, auto_class is AutoTokenizer)) from error
+    if auto_class is AutoConfig and type(found) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
-            f"Cannot load the model {location!r}{at}.{guess} The first use of a Hub model needs the network; "
-            f"without one, pass the folder of a copy. The cause: {error}"
-        ) from error
+            f"{location!r} has the architecture {found.model_type!r}, which transformers does not load as a causal "
+            "language model. Use a checkpoint of its text decoder alone, if it has one."
+        )
+    return found
+
+
+def _why_not(location: str, revision: str | None, error: Exception, is_tokenizer: bool) -> str:
+    if Path(location).is_dir():
+        lacks = "tokenizer that loads. Add its files, or pass tokenizer=" if is_tokenizer else "model that loads"
+        return f"The folder {location!r} holds no {lacks}. The cause: {error}"
+    if Path(location).is_absolute() or location.startswith((".", "~")):
+        return f"There is no folder {location!r}. Name the one with the model's config.json."
+    if isinstance(error.__cause__, GatedRepoError):
+        return (
+            f"The model {location!r} is gated. Accept its licence on its page on the Hugging Face Hub, "
+            "and log in with `hf auth login` or HF_TOKEN."
+        )
+    cannot = f"Cannot load the model {location!r}" + (f" at revision {revision!r}." if revision else ".")
+    if not isinstance(error, OSError):
+        return f"{cannot} The cause: {error}"
+    guess = "" if location in TESTED_MODELS else f" {nearest(location, TESTED_MODELS)}"
+    return (
+        f"{cannot}{guess} The first use of a Hub model needs the network; without one, pass the folder of a copy. "
+        f"The cause: {error}"
+    )
+
+
+def _whole(location: str, revision: str | None, **keywords: Any) -> Any:
+    """A checkpoint's model. transformers would fill what the checkpoint lacks with random numbers."""
+    keywords |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    module, report = fetch(AutoModelForCausalLM, location, revision, **keywords)
+    misshapen = [name for name, *_ in report["mismatched_keys"]]
+    if missing := report["missing_keys"]:
+        instead = f" It has {_some(report['unexpected_keys'])} instead." if report["unexpected_keys"] else ""
+        raise ValueError(f"The checkpoint {location!r} lacks {_some(missing)}, which would be random.{instead}")
+    if misshapen:
+        raise ValueError(f"In {location!r}, the shape of {_some(misshapen)} is not what config.json says.")
+    return module
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def _check_tokenizer(tokenizer: Any, config: Any, name: str) -> None:
+    ordinary = set(tokenizer.get_vocab().values()) - tokenizer.added_tokens_decoder.keys()
+    if len(ordinary) < _FEWEST_TOKENS:
+        raise ValueError(
+            f"The tokenizer of {name} has no vocabulary, as when its folder lacks the tokenizer files, such as "
+            "tokenizer.json. Add them, or pass tokenizer=."
+        )
+    if max(ordinary) >= (size := getattr(config.get_text_config(), "vocab_size", math.inf)):
+        raise ValueError(f"This tokenizer has {len(ordinary):,} tokens and {name} has {size:,}. Pass the model's own.")
 
 
 def storage_for(config: Any, storage: str | None, dtype: str | None) -> tuple[str, str]:
@@ -119,7 +187,12 @@ def _refuse_quantised(config: Any) -> None:
 
 
 def _passed(model: Any, tokenizer: Any, revision: str | None, device_map: object) -> Any:
-    if not isinstance(model, nn.Module) or not hasattr(model, "generation_config"):
+    parts = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
+    inner = next((name for name, part in parts.items() if isinstance(part, GenerationMixin)), None)
+    if inner or any(name.endswith("._orig_mod") for name in parts):
+        way_out = f"Pass model.{inner}, with any adapter merged into it" if inner else "Pass it before torch.compile"
+        raise TypeError(f"This {type(model).__name__} holds a wrapper, which runs would bypass. {way_out}.")
+    if inner is None or not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder:
         raise TypeError(f"Expected a Hub id, a folder or a transformers causal model, not a {type(model).__name__}.")
     if tokenizer is None:
         raise TypeError("A model object needs its tokenizer: load_model(model, tokenizer=tokenizer).")

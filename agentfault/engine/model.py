@@ -1,6 +1,7 @@
 """A loaded model: the transformers module, its chat format and its engine."""
 
 import bisect
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -20,6 +21,12 @@ from agentfault.engine.scheduler import Engine
 from agentfault.faults.base import Fault
 from agentfault.faults.sites import resolve
 from agentfault.records import Turn
+
+_NOT_ITS_OWN = ", which is agentfault's and not the model's own"
+_NOT_SAMPLING = re.compile(
+    r"(bos|eos|pad|decoder_start)_token_id|max_(length|new_tokens)|(_|output_|return_).*|.*(cache|compile|version).*"
+)
+_NEUTRAL_AT_1 = re.compile(r".*(_penalty|_p)|num_.*")
 
 
 class Model:
@@ -73,6 +80,7 @@ class Model:
             "kernels": engine.setup.kernels,
             "shortcuts": ", ".join(self.shortcuts) or f"none, since {engine.setup.why_none}",
             "probe": engine.setup.probe,
+            **({"calls": "generic"} if self.chat.name == "generic" else {}),
         }
 
     def layer_distances(
@@ -126,13 +134,24 @@ class Model:
     def __repr__(self) -> str:
         size = sum(parameter.numel() for parameter in self.module.parameters())
         shortcuts = ", ".join(self.shortcuts) or f"none, since {self.engine.setup.why_none}"
+        unused = _sampling_options(self.module.generation_config)
         return (
             f"{self.name}: {size / 1e6:,.1f}M weights in {len(decoder_blocks(self.module))} layers, "
             f"on {self.module.device}\n"
             f"  formats    {self.storage} storage, {self.dtype} arithmetic\n"
             f"  kernels    {self.engine.setup.kernels}\n"
-            f"  shortcuts  {shortcuts}"
-        )
+            f"  shortcuts  {shortcuts}\n"
+            f"  calls      {self.chat.name} format{_NOT_ITS_OWN * (self.chat.name in ('generic', 'plain'))}"
+        ) + (f"\n  not in use by default, of the checkpoint's options: {unused}" if unused else "")
+
+
+def _sampling_options(generation_config: Any) -> str:
+    """The options that make stock `generate` choose other tokens than the likeliest."""
+    return ", ".join(
+        f"{name}={value!r:.40}"
+        for name, value in generation_config.to_diff_dict().items()
+        if value and not _NOT_SAMPLING.fullmatch(name) and not (value == 1 and _NEUTRAL_AT_1.fullmatch(name))
+    )
 
 
 def _timeline_after(turns: Sequence[Turn], faults: tuple[Fault, ...]) -> Timeline:
