@@ -4,13 +4,16 @@ from itertools import count
 from unittest.mock import AsyncMock
 
 import pytest
-from inspect_ai.model import ModelAPI, ModelOutput, ModelUsage, get_model
+from inspect_ai.model import ContentReasoning, ContentText, GenerateConfig, ModelAPI, ModelOutput, ModelUsage, get_model
+from inspect_ai.solver import generate, use_tools
+from inspect_ai.tool import ToolFunction
 
 import agentfault as af
 from agentfault.cli.main import main
 from agentfault.records import INEXACT
-from tests.agents.bank import FAULT
+from tests.agents.bank import FAULT, bank, open_account, pay
 from tests.runtime.support import PAY, TASK
+from tests.scripted import scripted_model
 
 
 def hosted_payer(asked):
@@ -89,3 +92,74 @@ def test_a_bit_flip_is_refused():
         af.run_campaign("mockllm/model", TASK, faults=[FAULT])
     with pytest.raises(TypeError, match="out of reach"):
         af.run_campaign("mockllm/model", TASK, faults=3)
+
+
+def speaker(text, asked=None, **keywords):
+    """Thinks under a signature, pays, and says `text`."""
+
+    def reply(messages, tools, choice, config):
+        (asked if asked is not None else []).append((messages, choice, config))
+        if tools and messages[-1].role != "tool":
+            output = ModelOutput.for_tool_call("mockllm", "pay", {"amount": 20})
+        else:
+            output = ModelOutput.from_content("mockllm", text)
+        output.message.content = [THOUGHT, ContentText(text=text)]
+        output.usage = ModelUsage(input_tokens=1, output_tokens=1, total_tokens=2)
+        return output
+
+    return get_model("mockllm/same", custom_outputs=reply, **keywords)
+
+
+THOUGHT = ContentReasoning(reasoning="sealed", signature="sig", redacted=True, summary="Pay.")
+
+
+def test_two_models_of_one_name_have_their_own_twins_and_injections():
+    one, other, idle = speaker("One."), speaker("Other."), af.ToolFault("lost_reply", call=5)
+    for model in one, other:
+        af.run_agent(model, bank())
+    with af.inject(one, idle):
+        faulty, untouched = af.run_agent(one, bank()), af.run_agent(other, bank())
+    assert (faulty.turns[-1].text, faulty.faults, untouched.faults) == ("One.", (idle,), ())
+    with af.inject("mockllm/same", idle):
+        assert af.run_agent(other, bank()).faults == (idle,)
+
+
+def test_a_twins_replies_are_not_replayed_under_other_options():
+    asked = []
+    model = speaker("Hi.", asked)
+    af.run_agent(model, bank())
+    with af.inject(model, af.ToolFault("lost_reply", call=5)):
+        af.run_agent(model, bank(), top_p=0.5)
+    assert [config.top_p for *_, config in asked] == [None, None, 0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    "team", [None, af.Team("one", [af.Member("worker", "Work.", tools=True)])], ids=["solo", "team"]
+)
+def test_the_tasks_request_reaches_the_provider(team):
+    asked, forced = [], ToolFunction("pay")
+    options = {"max_tokens": 2000, "temperature": 0.3, "seed": 7, "stop_seqs": ["x"], "reasoning_effort": "low"}
+    task = bank(setup=[open_account(), use_tools(pay(), tool_choice=forced)], solver=generate(**options))
+    af.run_agent(speaker("Done.", asked), task, team=team)
+    assert [choice for _, choice, _ in asked] == [forced, "auto"]
+    assert all(dict(config).items() >= options.items() for *_, config in asked)
+    assert asked[1][0][-2].content == [THOUGHT, ContentText(text="Done.")]
+
+
+def test_a_models_own_config_holds_and_what_a_run_cannot_pass_on_is_refused():
+    asked = []
+    model = speaker("Hi.", asked, config=GenerateConfig(temperature=0.9, max_tokens=4000))
+    af.run_agent(model, bank(setup=None))
+    af.run_agent(model, bank(setup=None), temperature=0)
+    assert [(config.temperature, config.max_tokens) for *_, config in asked] == [(0.9, 4000), (0, 4000)]
+    with pytest.raises(ValueError, match="num_choices"):
+        af.run_agent(model, bank(solver=generate(num_choices=2)))
+    with pytest.raises(ValueError, match="repetition_penalty needs a local model"):
+        af.run_agent(model, bank(), repetition_penalty=1.2)
+
+
+def test_a_team_with_one_hosted_member_is_inexact():
+    team = af.Team("mixed", [af.Member("adviser", "Advise.", model=speaker("Pay.")), af.Member("worker", "Work.")])
+    model = scripted_model(["Done."])
+    assert af.run_agent(model, bank(), team=team).numerics["exact"] == INEXACT
+    assert "exact" not in af.run_agent(model, bank(), team="pipeline").numerics

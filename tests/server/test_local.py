@@ -112,6 +112,12 @@ def test_replies_are_valid_by_the_clients_schema(scripted):
         (body(max_tokens=0), "In max_tokens"),
         (body(tools=[{"type": "function"}]), "In tools.0.function"),
         (body(n=2), "n=1"),
+        (body(logit_bias={"5": 9}), "honour logit_bias"),
+        (body(response_format={"type": "json_object"}), "honour response_format"),
+        (body(tool_choice="required"), "honour tool_choice"),
+        (body(extra_body={"mirostat": 2}), "honour mirostat"),
+        (body(top_p=7), "top_p is 7"),
+        (body(top_p="high"), "top_p must be a number"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -135,3 +141,22 @@ def test_a_client_that_hangs_up_stops_the_model(scripted, stream):
         connection.sendall(raw_request(f"/v1{CHAT}", json.dumps(body(stream=stream)).encode()))
         eventually(lambda: b"The start" in connection.recv(10_000) if stream else started)
     eventually(writing.cancelled)
+
+
+def test_sampling_options_reach_the_engine_and_idle_ones_pass(scripted):
+    engine, _, client = scripted
+    engine.script = ["Hi."]
+    idle = {"n": 1, "presence_penalty": 0, "logit_bias": {}, "response_format": {"type": "text"}, "user": "me"}
+    ask(client, temperature=0.5, top_p=0.9, seed=4, extra_body={"top_k": 3, "repetition_penalty": 1.1}, **idle)
+    assert (engine.requests[-1].decoding, engine.requests[-1].noise[0]) == ((0.5, 3, 0.9, 1.1), 4)
+    ask(client, tools=TOOLS, tool_choice="none")
+    assert engine.requests[-1].prompt == engine.requests[-2].prompt
+
+
+@either_way
+def test_a_begun_message_is_continued(scripted, stream):
+    engine, _, client = scripted
+    engine.script = [" blue, since that is the colour of the sky."]
+    messages = [*body()["messages"], {"role": "assistant", "content": "My pick is"}]
+    assert ask(client, messages=messages, stream=stream).message.content == engine.script[0]
+    assert engine.tokenizer.decode(engine.requests[-1].prompt).endswith("My pick is")
