@@ -75,7 +75,7 @@ class Agent:
     limit: str | None = field(default=None, init=False)
     failure: Exception | None = field(default=None, init=False)
     acted: Callable[[Call, Any], bool] = field(default=lambda call, result: True, init=False)
-    failed: Callable[[Call, str], bool] = field(default=lambda call, text: False, init=False)
+    failed: Callable[[Call, str], bool] = field(default_factory=lambda: lambda call, text: False, init=False)
     in_force: Settings = field(init=False)
     _started: Counter[str] = field(default_factory=Counter, init=False)
     _requests: dict[str, str] = field(default_factory=dict, init=False)
