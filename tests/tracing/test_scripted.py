@@ -77,7 +77,7 @@ def test_a_tool_that_does_not_repeat_itself_produces_other():
     found, _ = traced([BALANCE, PAY, DONE], task=make([get_balance, pay]))
     assert (found.outcome, found.first_divergence) == ("other", None)
     assert [(change.clean, change.faulty) for change in found.environment] == [(0, 1)]
-    assert {outcome for outcome, _ in SCRIPTS} | {found.outcome} == set(OUTCOMES)
+    assert {outcome for outcome, _ in SCRIPTS} | {found.outcome} == set(OUTCOMES) - {"blocked"}  # See tests/guards.
 
 
 def test_a_call_without_arguments_is_valid_and_a_cut_off_call_is_seen_and_recovered_from():

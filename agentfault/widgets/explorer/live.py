@@ -18,9 +18,10 @@ from agentfault.bits import WeightChange
 from agentfault.engine.model import Model
 from agentfault.engine.requests import Request
 from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import BitFlip, layer_of
+from agentfault.faults.bitflip import BitFlip
 from agentfault.faults.injection import describe, steady_weights, values_under
 from agentfault.faults.sampling import sample_faults
+from agentfault.faults.selection import block_matrices
 from agentfault.faults.sites import resolve
 from agentfault.records import Candidates, Run
 from agentfault.tasks.registry import WORKLOADS, resolve_tasks
@@ -44,8 +45,7 @@ class Live:
         self.storage, self.arithmetic = model.storage, model.dtype
         self._cases = {case.name: case for case in resolve_tasks(tasks)}
         self.tasks = list(self._cases)
-        named = model.module.named_parameters()
-        self.shapes = {name: tuple(p.shape) for name, p in named if layer_of(name) is not None and p.ndim in (2, 3)}
+        self.shapes = {name: tuple(p.shape) for name, p in block_matrices(model.module).items() if p.ndim in (2, 3)}
         self._twins: dict[str, Run] = {}
         self._stored = cache(partial(_stored, model))  # Reading a weight waits for the engine's pass to end.
 
