@@ -125,7 +125,10 @@ def test_thinking_sets_the_templates_switch_or_is_refused(model):
     with pytest.raises(ValueError, match="no switch"):
         af.run_agent(model, bank(), thinking=True)
     tokenizer = tiny_tokenizer()
-    tokenizer.chat_template += "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
+    tokenizer.chat_template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% if enable_thinking %}<think>{% endif %}{% endif %}"
+    )
     thinker = af.load_model(tiny_module(), tokenizer=tokenizer)
     for thinking in True, False:
         run = af.run_agent(thinker, bank(setup=None), thinking=thinking, max_tokens=1)
