@@ -28,10 +28,10 @@ def rebuild_prompt(run: Run) -> tuple[int, ...]:
             f"The prompt cannot be rebuilt, since the tokenizer of {name!r} does not load. "
             "If that model came from a folder, work in the folder above it."
         ) from error
-    return first_prompt(case, ChatFormat(tokenizer), run.settings["reply_prefix"])
+    return first_prompt(case, ChatFormat(tokenizer), run.settings["reply_prefix"], run.settings.get("thinking"))
 
 
-def first_prompt(case: Case, chat: ChatFormat, reply_prefix: str) -> tuple[int, ...]:
+def first_prompt(case: Case, chat: ChatFormat, reply_prefix: str, thinking: bool | None) -> tuple[int, ...]:
     """The tokens of a task's first prompt, from a run of an agent that says nothing, and so calls no tool."""
     prompts: list[tuple[int, ...]] = []
 
@@ -41,7 +41,7 @@ def first_prompt(case: Case, chat: ChatFormat, reply_prefix: str) -> tuple[int, 
         nothing.set_result(Reply((), "stop"))
         return nothing
 
-    settings = Settings(max_turns=1, reply_prefix=reply_prefix)
+    settings = Settings(max_turns=1, reply_prefix=reply_prefix, thinking=thinking)
     agent = Agent(Backend("silent", chat, note_prompt), case.name, settings)
     host.run(lambda _: evaluate([Episode(case, agent)], lambda *_: None))
     return prompts[0]

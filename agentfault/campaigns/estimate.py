@@ -36,7 +36,7 @@ def estimate(progress: Progress, model: Outline, device: str | None) -> Estimate
     plan, settings = progress.plan, progress.plan.settings
     cases = list(plan.cases.values())
     spread = cases[:: math.ceil(len(cases) / MEASURED_PROMPTS)]
-    prompt = fmean(len(first_prompt(case, model.chat, settings.reply_prefix)) for case in spread)
+    prompt = fmean(len(first_prompt(case, model.chat, settings.reply_prefix, settings.thinking)) for case in spread)
 
     runs: Counter[str] = Counter()
     for work in progress.pending(plan.size):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from agentfault import stats
 from agentfault.analysis.tables.pairs import Pairs
-from agentfault.analysis.tables.rates import _against
+from agentfault.analysis.tables.rates import against_placebo
 from agentfault.campaigns.narrowing import CONTROLS
 from agentfault.campaigns.results import Results
 from agentfault.findings.style import estimate_in
@@ -96,7 +96,7 @@ class Arm:
             return ""
         if not np.isin(study.tasks[placebo.rows], study.tasks[self.pairs.rows]).any():
             return "no placebos ran"
-        found = _against(events, self.pairs, placebo)
+        found = against_placebo(events, self.pairs, placebo)
         return "" if found["excess"] > 0 and found["p"] < 0.05 else "no more than placebos give"
 
     def ungraded(self) -> str:

@@ -45,7 +45,7 @@ def damage(study: Study, by: By) -> pd.DataFrame:
         for measure, events in measures.items():
             real, inert = (side.where(np.isfinite(events[side.rows])) for side in (pairs, placebo))
             if len(real):
-                tested = _against(events, real, inert) if len(placebo) and pairs.design != "placebo" else {}
+                tested = against_placebo(events, real, inert) if len(placebo) and pairs.design != "placebo" else {}
                 yield {"measure": measure} | _rate(events, real) | tested
 
     compared = [f"placebo_{name}" for name in _RATE] + ["excess", "excess_low", "excess_high", "p"]
@@ -59,7 +59,7 @@ def _rate(events: Floats, pairs: Pairs, prefix: str = "") -> Row:
     return counts | interval(found, f"{prefix}rate", prefix)
 
 
-def _against(events: Floats, real: Pairs, placebo: Pairs) -> Row:
+def against_placebo(events: Floats, real: Pairs, placebo: Pairs) -> Row:
     """The excess over placebo faults, on the tasks that have both, with the placebos weighted to the same mix."""
     tasks = real.study.tasks
     real = real.where(np.isin(tasks[real.rows], tasks[placebo.rows]))
