@@ -10,7 +10,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from queue import Empty, SimpleQueue
 from typing import Any, Self
@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 from inspect_ai._display.core.display import TaskScreen
 from inspect_ai.log import EvalResults
+from rich.console import Console
 
 from agentfault.agents.tool_time import THREAD_NAME, ToolLoop
 
@@ -88,6 +89,8 @@ def contained(*, logging: bool) -> Iterator[None]:
         ("_eval.context", "init_logger"): _nothing,
         ("util._display", "_display_type"): "none",
         ("_display.core.active", "_active_display"): _NoDisplay(),
+        # Inspect draws each traceback for its log, even that of a limit. In a notebook Rich would show it.
+        ("_util.rich", "Console"): partial(Console, force_jupyter=False),
         # Hooks report to other services, and to look for them Inspect imports every installed extension.
         ("hooks._hooks", "get_all_hooks"): list,
         # The response cache knows nothing of faults, and would answer a faulted run with a clean reply.

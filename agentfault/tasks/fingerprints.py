@@ -5,6 +5,7 @@ Of installed packages only names count, and the arguments of Inspect's solvers, 
 """
 
 import ast
+import dis
 import hashlib
 import inspect
 import json
@@ -94,7 +95,7 @@ class _Reader:
         if _is_own(type(value)):
             return self.read((type(value), getattr(value, "__dict__", None) or plain(value)))
         # Clients, locks and loggers have attributes that say nothing about the task.
-        data = is_dataclass(value) or any(hasattr(value, name) for name in ("to_dict", "tolist"))
+        data = is_dataclass(value) or any(hasattr(type(value), name) for name in ("to_dict", "tolist"))
         return plain(value) if data or not hasattr(value, "__dict__") else type(value).__name__
 
     def _class(self, kind: type) -> Any:
@@ -103,7 +104,8 @@ class _Reader:
         members = {
             name: member
             for name, member in vars(kind).items()
-            if not name.startswith(("_", "model_")) or (isinstance(member, FunctionType) and _is_own(member))
+            if not name.startswith(("_", "model_"))
+            or (isinstance(member, FunctionType) and _is_own(member) and not name.startswith("__annotate"))
         }
         fields = kind.model_fields if issubclass(kind, BaseModel) else {}
         return self.read((kind.__name__, kind.__bases__, dict(sorted(members.items())), fields))
@@ -122,11 +124,11 @@ class _Reader:
         tree = _tree(code)
         nodes = list(ast.walk(tree)) if tree else []
         self._written |= {(function.__module__, name) for name in _written(nodes)}
-        names = sorted(set(_names(code)))
+        names, attributes = set(_names(code, "LOAD_GLOBAL")), set(_names(code, "LOAD_ATTR", "LOAD_METHOD"))
         known = {name: function.__globals__[name] for name in names if name in function.__globals__} | enclosed
         used = {name: value for name, value in known.items() if (function.__module__, name) not in self._written}
         for module in [value for value in used.values() if isinstance(value, ModuleType) and _is_own(value)]:
-            used |= {f"{module.__name__}.{name}": vars(module)[name] for name in names if name in vars(module)}
+            used |= {f"{module.__name__}.{name}": vars(module)[name] for name in attributes & vars(module).keys()}
         signature = (function.__defaults__, function.__kwdefaults__, function.__annotations__)
         return [_syntax(tree) if tree else _bytecode(code), self.read(signature), self.read(dict(sorted(used.items())))]
 
@@ -149,11 +151,11 @@ def _code_in(values: Sequence[Any]) -> Iterator[Any]:
             yield from _code_in(value)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _names(code: CodeType, *operations: str) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in operations)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _names(constant, *operations)
 
 
 def _written(nodes: Sequence[ast.AST]) -> Iterator[str]:

@@ -62,6 +62,8 @@ def function_tool(function: Callable[..., Any]) -> ToolDef:
         documented = getattr(words.parameters.properties.get(key), "description", None)
         parameter.description = documented or parameter.description or _words(key)  # Inspect insists on one.
 
+    name = words.name
+
     async def execute(**kwargs: Any) -> Any:
         try:
             values = adapter.validate_json(json.dumps(kwargs))
@@ -75,10 +77,10 @@ def function_tool(function: Callable[..., Any]) -> ToolDef:
         before = plain(world.state)
         result = await _result(function(*bound.args, **bound.kwargs))
         if plain(world.state) != before:
-            world.changed_by.add(spell_action(Call(words.name, kwargs)))
+            world.changed_by.add(spell_action(Call(name, kwargs)))
         return result
 
-    return ToolDef(execute, words.name, words.description or _words(words.name), schema)
+    return ToolDef(execute, name, words.description or _words(name), schema)
 
 
 def _stand_in(name: str, doc: str | None, parameters: list[Parameter]) -> Any:

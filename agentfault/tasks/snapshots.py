@@ -3,7 +3,7 @@
 import math
 import re
 from collections import deque
-from collections.abc import Collection, Mapping, Set, ValuesView
+from collections.abc import Collection, Iterator, Mapping, Set, ValuesView
 from enum import Enum
 from typing import Any
 
@@ -40,6 +40,8 @@ def plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
     for export in ("to_dict", "tolist"):  # pandas and numpy
         if hasattr(value, export):
             return plain(getattr(value, export)(), parents)
+    if isinstance(value, Iterator) and not hasattr(value, "__dict__"):  # To read it would use it up, or never end.
+        return f"<{type(value).__name__}>"
     if hasattr(value, "__dict__"):
         return plain(vars(value), parents)
     if hasattr(value, "__dataclass_fields__"):

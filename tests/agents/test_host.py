@@ -72,6 +72,7 @@ def test_a_real_kernel_survives(tmp_path, capfd):
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     printed = [output.text for cell in notebook.cells for output in cell.outputs if output.output_type == "stream"]
     assert printed == ["all done\n"]
+    assert "Traceback" not in str([cell.outputs for cell in notebook.cells])
     assert "application/vnd.jupyter.widget-view+json" in notebook.cells[1].outputs[0].data
     kernel_log = capfd.readouterr().err
     assert "cannot enter context" not in kernel_log

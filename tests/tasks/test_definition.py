@@ -6,10 +6,14 @@ import sys
 
 import pytest
 
+import agentfault as af
 from agentfault.tasks.registry import resolve_tasks
+from tests.scripted import call
+from tests.tasks.support import run_script
 
 SOURCE = '''
-import enum, functools, uuid
+import enum, functools, itertools, uuid
+from unittest.mock import MagicMock
 from dataclasses import dataclass, field
 from inspect_ai import Task
 from inspect_ai.dataset import Sample
@@ -19,6 +23,7 @@ from inspect_ai.tool import tool
 import agentfault as af
 
 FEE, calls = 2, []
+receipts, printer = itertools.count(), MagicMock()
 
 class Speed(enum.Enum):
     FAST = "fast"
@@ -38,6 +43,7 @@ def with_fee(amount):
 def pay(state, amount: float, speed: Speed = Speed.FAST):
     """Send money."""
     calls.append(amount)  # A note.
+    printer.show(next(receipts))
     state.take(with_fee(amount))
     return f"Paid {amount:.2f}"
 
@@ -87,6 +93,7 @@ def definitions(path, source):
         ("message_limit=9", "message_limit=8", "stock", "options"),
         ("# A note.", "\n", "", ""),
         ("calls = 2, []", "calls = 2, [20.0]", "", ""),
+        ("made = ", "take = 5\nmade = ", "", ""),
         ("lambda: Bank()", "Bank", "", ""),
     ],
 )
@@ -95,6 +102,13 @@ def test_an_edit_changes_the_digest_of_its_part_alone(tmp_path, old, new, task, 
     before, after = definitions(tmp_path / "a.py", SOURCE), definitions(tmp_path / "b.py", SOURCE.replace(old, new))
     changed = [(name, key) for name, parts in before.items() for key in parts if parts[key] != after[name][key]]
     assert changed == ([(task, part)] if task else [])
+
+
+def test_runs_leave_the_digests_as_they_were(tmp_path):
+    before, names = definitions(tmp_path / "a.py", SOURCE), runpy.run_path(str(tmp_path / "a.py"))
+    assert run_script(names["made"], call("pay", amount=20), "").scores == {"utility": 1}
+    assert run_script(names["stock"], call("look"), "Oslo").scores == {"utility": 1}
+    assert {name: resolve_tasks(names[name])[0].definition() for name in before} == before
 
 
 def test_a_state_that_is_never_the_same_counts_as_its_builder(tmp_path):
@@ -112,8 +126,6 @@ def test_another_process_gets_the_same_digests(tmp_path):
 
 
 def test_a_function_without_source_is_told_from_its_edit():
-    import agentfault as af
-
     checks = [eval(f"lambda answer: answer {sign} 'Oslo'") for sign in ("==", "==", "!=")]
     first, same, other = (resolve_tasks(af.make_task("Where?", check=check))[0].definition() for check in checks)
     assert first == same != other
