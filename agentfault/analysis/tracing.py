@@ -233,7 +233,7 @@ def _check_twins(clean: Run, faulty: Run) -> None:
         raise ValueError(
             f"These runs are not twins: {unlike}. Make both runs with the same task, settings, model and machine."
         )
-    prompts = [run.turns[0].prompt_hash for run in (clean, faulty) if run.turns]
+    prompts = [turn.prompt_hash for run in (clean, faulty) for turn in run.turns[:1] if turn.prompt_hash]
     rewritten = any(firing.turn == 0 and firing.place == "prompt" for firing in faulty.firings)
     if clean.opening != faulty.opening if rewritten else len(set(prompts)) > 1:
         raise ValueError(f"These runs are not twins: both tasks are named {clean.task!r}, but their prompts differ.")

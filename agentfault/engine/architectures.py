@@ -6,6 +6,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from agentfault.engine.identity import hooks
+from agentfault.faults.selection import text_modules
 
 DENSE_FAMILIES = ("gpt2", "granite", "granitemoehybrid", "llama", "qwen2", "qwen3")
 """Model types whose attention is plain causal attention, and for which the shortcuts are tested."""
@@ -13,7 +14,8 @@ DENSE_FAMILIES = ("gpt2", "granite", "granitemoehybrid", "llama", "qwen2", "qwen
 
 def decoder_blocks(module: Any) -> nn.ModuleList:
     n_layers = module.config.get_text_config().num_hidden_layers
-    return next(part for part in module.modules() if isinstance(part, nn.ModuleList) and len(part) == n_layers)
+    parts = text_modules(module).values()
+    return next(part for part in parts if isinstance(part, nn.ModuleList) and len(part) == n_layers)
 
 
 def linear_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
