@@ -17,7 +17,7 @@ from inspect_ai.util import LimitExceededError
 from agentfault.agents.agent import Agent, Exchange
 from agentfault.agents.effects import diff
 from agentfault.agents.layers import InjectedError
-from agentfault.agents.messages import call_id, result_text
+from agentfault.agents.messages import call_id, tool_result
 from agentfault.agents.provider import solving
 from agentfault.agents.tool_calls import tool_timeout
 from agentfault.bits import WeightChange
@@ -58,7 +58,7 @@ class Episode:
         suite = self.case.suite
         if suite.task.setup:
             state = await chain(suite.task.setup)(state, generate)
-        self.agent.acted = partial(self._acted, state)
+        self.agent.acted, self.agent.failed = partial(self._acted, state), suite.failed
         before, started = suite.snapshot(state), time.monotonic()
         try:
             if not state.completed:
@@ -93,8 +93,8 @@ class Episode:
             info=self.case.info,
             turns=tuple(self._turns),
             scores=named_scores(suite.task, sample.scores or {}),
-            settings=agent.settings.record(),
-            numerics=numerics,
+            settings=agent.in_force.record(),
+            numerics=numerics | agent.caveats(),
             faults=agent.faults,
             fired=tuple(fault for fault in agent.faults if fault in agent.log.fired),
             changes=changes,
@@ -153,14 +153,8 @@ class Episode:
         """What came of a call, or None if it never returned."""
         if event is None or event.pending or event.failed:
             return None
-        text = result_text(_text_of(event.result), event.error)
-        if call.parse_error:
-            return ToolResult(text, "syntax")
-        if event.error and event.error.type == "parsing":
-            return ToolResult(text, "schema" if call.name in exchange.tools else "unknown_tool")
-        if event.error or self.case.suite.failed(call, text):
-            return ToolResult(text, "tool_error")
-        return ToolResult(text)
+        text = _text_of(event.result)
+        return tool_result(call, text, event.error, exchange.tools, self.case.suite.failed(call, text))
 
 
 def _text_of(result: Any) -> str:

@@ -177,16 +177,21 @@ def _written(nodes: Sequence[ast.AST]) -> Iterator[str]:
 def _tree(code: CodeType) -> ast.AST | None:
     """The definition that `code` was compiled from, if its source is at hand."""
     linecache.checkcache(code.co_filename)
-    # Lambdas can share a line, so take the innermost whose body holds all the instructions.
-    spans = [(a, c, b, d) for a, b, c, d in code.co_positions() if c is not None and (a, c) != (b, d)]
     for node in _definitions("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno, ()):
-        if isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
-            start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-            if all(start <= span[:2] and span[2:] <= end and span != start + end for span in spans):  # type: ignore[operator]
-                return node
-        elif getattr(node, "name", None) == code.co_name:
+        name = getattr(node, "name", "<lambda>")
+        if name == code.co_name and (not isinstance(node, ast.Lambda) or _made(node, code)):
             return node
     return None
+
+
+def _made(node: ast.Lambda, code: CodeType) -> bool:
+    """Lambdas can share a line. The right one holds all the instructions."""
+    spans: list[Any] = [(a, c, b, d) for a, b, c, d in code.co_positions() if c is not None and (a, c) != (b, d)]
+    if not spans:  # Python 3.12 does not say where a constant stands.
+        constant = not any(isinstance(part, ast.Name) for part in ast.walk(node.body))
+        return constant and len(node.args.args) == code.co_argcount
+    start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+    return all(start <= span[:2] and span[2:] <= end and span != start + end for span in spans)
 
 
 @lru_cache(maxsize=32)
