@@ -77,7 +77,7 @@ class _Header(TypedDict, total=False):
     files: dict[str, Literal["open", "closed"]]
 
 
-LINE: TypeAdapter[dict[str, Any]] = TypeAdapter(with_config(ConfigDict(extra="forbid"))(_Line))
+LINE: TypeAdapter[Any] = TypeAdapter(with_config(ConfigDict(extra="forbid"))(_Line))
 """From a line's JSON to its place in the study and its fields of `Run`, each of the type declared there."""
 
 DETAIL, SETTINGS, STUDY = TypeAdapter(_Detail), TypeAdapter(_Settings), TypeAdapter(_Header)
