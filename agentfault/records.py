@@ -22,7 +22,7 @@ BLOCKED = "blocked"
 """The action of an intervention in which a guard refused a call."""
 
 INEXACT = "no: a hosted model does not repeat itself"
-"""The value of `numerics["exact"]`, which only a hosted model's runs have."""
+"""The value of `numerics["exact"]`, which only runs with a hosted model have."""
 
 Candidates = tuple[tuple[str, float], ...]
 """The five likeliest tokens at one position, as (text, probability)."""
@@ -126,6 +126,7 @@ class Turn:
 
     `text`, `calls` and `stop_reason` are as delivered, and `token_ids` as the model wrote them. `extra_input` and
     `extra_output` are further tokens that the turn cost: discarded attempts, and a hosted model's reply.
+    `feedback` is the user message that followed its failed calls, under the setting of that name.
     """
 
     agent: str
@@ -143,6 +144,7 @@ class Turn:
     prompt: tuple[int, ...] | Callable[[], tuple[int, ...]] = field(default=(), repr=False, compare=False)
     extra_input: int = 0
     extra_output: int = 0
+    feedback: str = ""
 
     @property
     def prompt_ids(self) -> tuple[int, ...]:

@@ -64,6 +64,8 @@ def turn_lines(run: "Run", number: int, *, reply: Line | None = None, marked_cal
                 lines.append(Line(f"the tool really ran {result.executions:,} times"))
     if len(turn.calls) > MOST_CALLS:
         lines.append(Line(f"and {len(turn.calls) - MOST_CALLS:,} more calls"))
+    if turn.feedback:
+        lines.append(Line("feedback", capped(turn.feedback)))
     return lines
 
 

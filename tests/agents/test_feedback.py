@@ -85,6 +85,7 @@ def test_twins_share_it_and_a_study_keeps_it(tmp_path):
 
     results = campaign("That call failed!")
     assert [results.run(id).turns[0].feedback for id in results.runs["run_id"]] == ["That call failed!"] * 2
+    assert results.runs["feedback"].str.startswith("<lambda> ").all()
     assert len(campaign("That call failed!").runs) == 2
     with pytest.raises(ValueError, match="another study: feedback"):
         campaign("Again.")
