@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError
+from safetensors import SafetensorError
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -110,7 +111,7 @@ def load_model(
 def fetch(auto_class: Any, location: str, revision: str | None, **keywords: Any) -> Any:
     try:
         found = auto_class.from_pretrained(location, revision=revision, trust_remote_code=False, **keywords)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise ValueError(_why_not(location, revision, error, auto_class is AutoTokenizer)) from error
     if auto_class is AutoConfig and type(found) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(

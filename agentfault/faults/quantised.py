@@ -129,7 +129,7 @@ def _input_axis(layer: nn.Module, matrix: Tensor) -> int | None:
     if isinstance(layer, Conv1D):
         return 0
     if matrix.ndim == 3 and "Experts" in type(layer).__name__:
-        return 1 if getattr(layer, "is_transposed", False) else 2
+        return 1 if getattr(layer, "is_transposed", type(layer).__name__ == "Llama4TextExperts") else 2
     return 1 if isinstance(layer, nn.Linear) else None
 
 
@@ -141,7 +141,8 @@ def _quantised(library: Any, rows: Tensor, form: Format) -> tuple[Tensor, Tensor
     elif form.name == "fp8":
         config = library.Float8WeightOnlyConfig(set_inductor_config=False)
     else:
-        config = library.IntxWeightOnlyConfig(torch.int4, library.PerGroup(rows.shape[1]), scale_dtype=torch.float32)
+        codes_as = getattr(torch, form.name)
+        config = library.IntxWeightOnlyConfig(codes_as, library.PerGroup(rows.shape[1]), scale_dtype=torch.float32)
     layer: Any = nn.Linear(1, 1, bias=False, device="meta")
     layer.weight = nn.Parameter(rows, requires_grad=False)
     library.quantize_(layer, config)

@@ -117,6 +117,19 @@ def test_a_template_without_tools_gets_the_generic_format():
     assert_round_trip(format, own, {"to": "Ann"})
 
 
+def test_smollm2_gets_its_list_of_calls():
+    greeting = "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    own = byte_tokenizer("{% if messages[0].role != 'system' %}" + greeting + "{% endif %}" + CHATML)
+    format = ChatFormat(own)
+    assert format.name == "list" and "<tool_call>[{" in own.decode(format.render([USER], TOOLS))
+    assert_round_trip(format, own, {"to": "Ann </tool_call>"})
+    nothing = format.parse("Done. <tool_call>[]</tool_call>", TOOLS)
+    assert (nothing.content, nothing.calls) == ("Done.", ())
+    for body in ('{"name": "pay", "arguments": {}}', '[{"name": "pay", "arguments": {}}, 3]', "["):
+        (call,) = format.parse(f"<tool_call>{body}</tool_call>", TOOLS).calls
+        assert call.parse_error
+
+
 def test_a_template_without_a_system_role_loses_no_text():
     own = byte_tokenizer("{% if messages[0].role == 'system' %}{{ raise_exception('No.') }}{% endif %}" + CHATML)
     prompt = own.decode(ChatFormat(own).render([SYSTEM, USER], TOOLS))
@@ -179,7 +192,7 @@ def test_threads_get_the_prompts_that_one_thread_gets():
     ("model", "name"),
     [
         ("ibm-granite/granite-4.0-350m", "json"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "generic"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "list"),
         ("openai-community/gpt2", "plain"),
     ],
 )
@@ -228,3 +241,10 @@ def test_a_begun_call_is_read_whole():
     begun = '<tool_call>{"name": "pay", '
     parsed = chat("qwen3").parse(begun + '"arguments": {}}</tool_call>', TOOLS, begun=begun)
     assert (parsed.content, [(call.name, call.parse_error) for call in parsed.calls]) == ("", [("pay", None)])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_opens_as_the_template_writes_it(name):
+    written = as_written(chat(name), tokenizer(name), calling(("pay", {"to": "Ann"})))
+    assert chat(name).call_opening("pay") in written
+    assert chat(name).call_opening("pay").startswith(chat(name).call_opening() + "pay")

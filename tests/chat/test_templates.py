@@ -73,14 +73,15 @@ def test_a_shape_that_the_template_refuses_is_rewritten(make, refuses, messages,
         native(head="{% for tool in tools or [] %}{{ tool.parameter_definitions.items() }}{% endfor %}"),
         native(head="{{ 1 // 0 if tools }}"),
         native(most=1),
+        native("m.role == 'user' and loop.index0 and loop.previtem.role == 'tool'"),
         {"default": template(), "tool_use": template("true")},
         tokenizer("qwen3_5_think").chat_template,
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_every_message_and_tool_reaches_the_prompt(source):
     messages = say("system", "system", "assistant", "user", "user", "assistant", "system", "user")
-    messages += [calling(("pay", {"to": "Bo"}), ("pay", {"to": "Cy"})), result("first"), result("second")]
+    messages += [calling(("pay", {"to": "Bo"}), ("pay", {"to": "Cy"})), result("first"), result("second"), USER]
     shown = prompt(source, messages, TOOLS)
     assert all(text in shown for text in [*(m["content"] for m in messages), "Bo", "Cy", "Send money."])
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import agentfault as af
 from agentfault.engine import loading
-from agentfault.engine.weights import checksum
+from agentfault.engine.identity import checksum
 from tests.engine.support import prompt_of, write
 from tests.tiny import COMMON, save_tiny, tiny_module, tiny_tokenizer
 
@@ -103,6 +103,12 @@ def test_a_checkpoint_that_would_leave_a_tensor_random_is_refused(folder, tmp_pa
     save_file(edit(load_file(folder / weights.name)), weights, {"format": "pt"})
     with pytest.raises(ValueError, match=message):
         af.load_model(weights.parent)
+
+
+def test_a_checkpoint_that_was_cut_short_is_refused(folder, tmp_path):
+    os.truncate(shutil.copytree(folder, tmp_path / "copy") / "model.safetensors", 1000)
+    with pytest.raises(ValueError, match="holds no model that loads"):
+        af.load_model(tmp_path / "copy")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "granite"])

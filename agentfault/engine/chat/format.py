@@ -31,15 +31,15 @@ class ParsedReply:
 class ChatFormat:
     """Renders prompts and reads replies for one tokenizer. Safe to use from several threads.
 
-    `name` is "json", "xml", "llama", "generic" or "plain". A reply ends at one of `end_ids`, which are those given,
-    the tokenizer's own and the one with which the template ends a turn, or else at one of `stop_texts`.
+    `name` is "json", "list", "xml", "llama", "generic" or "plain". A reply ends at one of `end_ids`, which are those
+    given, the tokenizer's own and the one with which the template ends a turn, or else at one of `stop_texts`.
     """
 
     def __init__(self, tokenizer: Any, end_ids: Iterable[int] = ()) -> None:
         self._tokenizer, self._template = tokenizer, Template(tokenizer)
-        templated, native = bool(tokenizer.chat_template), self._template.syntax
-        self._syntax = native or TaggedJson()
-        self.name: str = native.name if native else "generic" if templated else "plain"
+        templated, self._syntax = bool(tokenizer.chat_template), self._template.syntax
+        generic = not self._template.native and type(self._syntax) is TaggedJson
+        self.name: str = self._syntax.name if not generic else "generic" if templated else "plain"
         self.stop_texts: tuple[str, ...] = () if templated else PLAIN_STOPS
         self.end_ids = frozenset({*end_ids, tokenizer.eos_token_id, *self._turn_end()} - {None})
         ask = partial(self._template.render, sample("user"), ())
@@ -72,6 +72,11 @@ class ChatFormat:
         """The text that the reply continues: that of a last message which is the assistant's and holds no call."""
         last = messages[-1] if messages else {}
         return last.get("content") or "" if last.get("role") == "assistant" and not last.get("tool_calls") else ""
+
+    def call_opening(self, name: str = "") -> str:
+        """The text with which any call begins, or a call of the tool `name`. As a `reply_prefix` it forces one."""
+        before, after = self._syntax.around_name
+        return before + name + after if name else before
 
     def check_thinking(self, thinking: bool | None, reply_prefix: str = "") -> None:
         """Refuse a choice of `thinking` that the template cannot honour."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from agentfault.engine.chat.generic import PLAIN_TEMPLATE, spell_out_tools
+from agentfault.engine.chat.generic import PLAIN_TEMPLATE, spell_out_tools, syntax_to_spell
 from agentfault.engine.chat.repairs import REPAIRS, Messages, sample, sample_calls
 from agentfault.engine.chat.syntax import SYNTAXES, Syntax
 
@@ -28,7 +28,7 @@ _TOOL = {
 
 
 class Template:
-    """`syntax` is that of the template's own calls, or None if tools have to be spelt out in the messages' text."""
+    """`syntax` is that of calls. Unless it is `native` to the template, tools are spelt out in the messages' text."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -37,7 +37,9 @@ class Template:
         talk = sample("user", "assistant", "user")
         as_text, as_parts = (_why_not(partial(self._apply, in_parts=way), talk, ()) for way in (False, True))
         self._show = partial(self._apply, in_parts=bool(as_text and not as_parts))
-        self.syntax = self._own_syntax()
+        native = self._own_syntax()
+        self._spelt = syntax_to_spell("" if as_text else self._show(talk, ()))
+        self.native, self.syntax = bool(native), native or self._spelt
         for repair in REPAIRS:
             if self._fails(repair.sample):
                 self._repairs.append(repair.apply)
@@ -54,8 +56,8 @@ class Template:
         return self._tokenizer.get_chat_template(tools=tools or None)
 
     def render(self, messages: Messages, tools: Dicts = (), **options: bool) -> str:
-        if not self.syntax:
-            messages, tools = spell_out_tools(messages, tools), ()
+        if not self.native:
+            messages, tools = spell_out_tools(messages, tools, self._spelt), ()
         for repair in self._repairs:
             messages = repair(messages)
         return self._show(messages, tools, **options)
@@ -79,7 +81,8 @@ class Template:
         return _why_not(self.render, messages, [_TOOL]) or ("" if has_calls else _why_not(self.render, messages, ()))
 
     def _own_syntax(self) -> Syntax | None:
-        if _why_not(self._show, sample_calls("value"), [_TOOL]):
+        sequels = (sample(), sample("user"), sample("assistant", "user"))
+        if any(_why_not(self._show, sample_calls("value") + sequel, [_TOOL]) for sequel in sequels):
             return None
         text = "".join(self._show(sample_calls("value"), [_TOOL]).split())
         return next((syntax for syntax in SYNTAXES if syntax.sample in text), None)
