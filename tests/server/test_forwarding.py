@@ -137,16 +137,23 @@ def test_an_upstream_that_dies_in_a_stream_does_not_look_complete(server, client
     assert (call.ending, call.response["choices"][0]["message"]["content"]) == ("cut", TEXT[:6])
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_hangs_up_frees_the_upstream(server, client, upstream, stream):
+@pytest.mark.parametrize(("stream", "late"), [(False, False), (True, False), (True, True)])
+def test_a_client_that_hangs_up_frees_the_upstream(server, client, upstream, stream, late):
     freed = threading.Event()
 
     def until_closed(to):
+        eventually(lambda: not late or server.calls)
         yield from streamed(says(TEXT))[: 3 * stream]
         if to.connection.recv(1) == b"":
             freed.set()
 
-    upstream.handle = lambda to: to.stream(until_closed(to)) if stream else list(until_closed(to))
+    def handle(to):
+        try:
+            to.stream(until_closed(to)) if stream else list(until_closed(to))
+        except ConnectionError:  # How the closing shows to an upstream that is still writing, as a late one is.
+            freed.set()
+
+    upstream.handle = handle
     with connect(server) as connection:
         connection.sendall(raw_request(f"/v1{CHAT}", b'{"mess', length=100))
     with connect(server) as connection:
