@@ -1,6 +1,7 @@
-"""`agentfault serve`: an OpenAI-compatible endpoint, under faults until it is stopped."""
+"""`agentfault serve`: an endpoint for any agent, under faults until it is stopped."""
 
 import argparse
+import os
 import re
 import signal
 import time
@@ -10,8 +11,8 @@ from typing import Any
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "Serve an OpenAI-compatible endpoint with faults, until Ctrl-C. Point any agent's base URL at it."
-    parser = subparsers.add_parser("serve", help="serve an OpenAI-compatible endpoint with faults", description=summary)
+    summary = "Serve OpenAI's and Anthropic's APIs with faults, until Ctrl-C. Point any agent's base URL at it."
+    parser = subparsers.add_parser("serve", help="serve OpenAI's and Anthropic's APIs with faults", description=summary)
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "source", nargs="?", help="an upstream's base URL, or a model's Hub id or folder (default: the default model)"
@@ -27,6 +28,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--redact-pattern", **repeated, metavar="REGEX", help="keep what this matches out of the record"
     )
+    parser.add_argument("--api-key", metavar="KEY", help="ask clients for this key (default: $AGENTFAULT_API_KEY)")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8765, help="0 takes any free port (default: %(default)s)")
     parser.set_defaults(func=serve)
@@ -39,6 +41,7 @@ def serve(arguments: argparse.Namespace) -> None:
 
     faults = [fault for text in arguments.fault for fault in (parse_faults(text) if "(" in text else [ApiFault(text)])]
     keywords = {name: getattr(arguments, name) for name in ("replay", "record", "host", "port")}
+    keywords["api_key"] = os.environ.get("AGENTFAULT_API_KEY") if arguments.api_key is None else arguments.api_key
     keywords["agents"] = dict(map(_member, arguments.agent))
     keywords["redact"] = [*arguments.redact, *map(_pattern, arguments.redact_pattern)]
     source = arguments.source

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible endpoint that applies faults to any agent's requests."""
+"""An endpoint with OpenAI's and Anthropic's APIs, which applies faults to any agent's requests."""

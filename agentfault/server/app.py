@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,14 +12,13 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from agentfault.server import faulting
+from agentfault.server.apis.routes import api_at, asks_elsewhere, error_response
 from agentfault.server.blocks import Block
 from agentfault.server.delivery import Delivery, send_body, send_head
 from agentfault.server.exchange import Incoming, Outgoing, Refusal, Source
 from agentfault.server.reading import read
 from agentfault.server.record import Record
 from agentfault.server.redaction import Redactor
-
-_OTHER_APIS = ("/responses", "/completions", "/messages")
 
 
 class Protocol(H11Protocol):
@@ -38,17 +36,19 @@ class App:
     redactor: Redactor
     members: Mapping[str, str]
     private: bool
+    api_key: str | None = field(repr=False)
     blocks: list[Block] = field(default_factory=list)
     _numbers: "count[int]" = field(default_factory=count)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            request = await read(Request(scope, receive), self.members, private=self.private)
+            request = await read(Request(scope, receive), self.members, private=self.private, key=self.api_key)
         except ClientDisconnect:
             return
         except Refusal as refusal:
-            await send_head(send, refusal.response)
-            await send_body(send, refusal.response.body)
+            response = error_response(api_at("POST", scope["path"]), *refusal.told)
+            await send_head(send, response)
+            await send_body(send, response.body)
             return
         delivery = Delivery(request, next(self._numbers), self.record, self.redactor)
 
@@ -64,13 +64,12 @@ class App:
     async def _answer(self, request: Incoming) -> Outgoing:
         blocks = list(self.blocks)
         try:
-            if blocks and request.is_chat:
+            if blocks and (request.api or asks_elsewhere(request)):
                 return await faulting.answer(request, self.source, [block.conversation(request) for block in blocks])
-            if blocks and request.path in _OTHER_APIS:
-                warnings.warn(f"Faults act on /chat/completions, and this agent calls {request.path}.", stacklevel=1)
             return await self.source.answer(request)
         except Refusal as refusal:
-            return refusal.response
+            return error_response(request.api, *refusal.told)
         except Exception as error:
             logging.getLogger(__name__).exception("The server could not answer a request.")
-            return Refusal(500, "agentfault_error", f"No fault caused this error: {error!r:.300}").response
+            message = f"agentfault: No fault caused this error: {error!r:.300}"
+            return error_response(request.api, 500, "agentfault_error", message)

@@ -26,7 +26,7 @@ class Conversation:
     def __init__(self, faults: tuple[Fault, ...], name: str | None) -> None:
         self.api = ApiInjector(fault for fault in faults if isinstance(fault, ApiFault))
         self._rewriters = [Rewriter(fault, name, _write) for fault in faults if isinstance(fault, TeamFault)]
-        self._hardware = [fault for fault in faults if fault.level == "hardware"]
+        self._faults = faults
         self._requests: Counter[str] = Counter()
 
     def key(self, request: Incoming) -> tuple[Any, ...]:
@@ -37,8 +37,8 @@ class Conversation:
     def rewriters(self, agent: str) -> list[Rewriter]:
         return [rewriter for rewriter in self._rewriters if rewriter.fault.agent in (None, agent)]
 
-    def hardware(self, agent: str) -> list[Fault]:
-        return [fault for fault in self._hardware if fault.agent in (None, agent)]
+    def reaching(self, agent: str) -> list[Fault]:
+        return [fault for fault in self._faults if fault.agent in (None, agent)]
 
 
 async def _write(model: str, prompt: str) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 from starlette.types import Send
 
 from agentfault.records import Firing
-from agentfault.server import streams
-from agentfault.server.completions import parsed
-from agentfault.server.exchange import MAX_REPLY_BYTES, BrokenStream, Ending, Incoming, Outgoing
+from agentfault.server import events
+from agentfault.server.apis.routes import body_in
+from agentfault.server.exchange import MAX_REPLY_BYTES, BrokenStream, Ending, Incoming, Outgoing, parsed, usage_in
 from agentfault.server.record import Record, ServedCall
 from agentfault.server.redaction import Redactor
 
@@ -39,7 +39,7 @@ class Delivery:
         self._started = time.monotonic()
         self._response: Outgoing | None = None
         self._sent = bytearray()
-        self._recorded = False
+        self._at_last_event = self._recorded = False
 
     async def deliver(self, response: Outgoing, send: Send, transport: asyncio.Transport) -> None:
         """Returns early if the connection is to end, or to hang until the client ends it."""
@@ -75,7 +75,8 @@ class Delivery:
     def _keep(self, piece: bytes) -> None:
         if len(self._sent) <= MAX_REPLY_BYTES:
             self._sent += piece
-        if b"\ndata: [DONE]" in self._sent[-20:]:  # Clients stop reading here.
+        self._at_last_event |= bool(events.LAST.search(self._sent[-len(piece) - 40 :]))
+        if self._at_last_event and events.END.search(self._sent[-3:]):
             self.record("complete")
 
     def record(self, ending: Ending) -> None:
@@ -84,10 +85,11 @@ class Delivery:
             return
         self._recorded = True
         request, response = self._request, self._response
-        redactor = self._redactor.knowing(request)
+        redactor = self._redactor.knowing(request.json, request.headers, request.query)
         headers = {name: value for name, value in response.headers if name in KEPT_HEADERS} if response else {}
         told = [request.conversation, request.agent, request.path, list(headers.values())]
-        conversation, agent, path, values = redactor.clean(told)
+        conversation, agent, path, values = redactor.request(told)
+        body = self._kept_body(response) if response else None
         call = ServedCall(
             number=self._number,
             trace_id=request.trace_id,
@@ -100,25 +102,26 @@ class Delivery:
             seconds=round(time.monotonic() - self._started, 4),
             firings=tuple(_cleaned(firing, redactor) for firing in request.firings),
             headers=dict(zip(headers, values, strict=True)),
-            request=redactor.clean(request.json),
-            response=redactor.clean(self._kept_body(response), error=response.status >= 400) if response else None,
+            request=redactor.request(request.json),
+            response=redactor.reply(body, error=response.status >= 400) if response else None,
+            usage=redactor.reply(response.usage or usage_in(body)) if response else None,
         )
         self._record.add(call)
 
     def _kept_body(self, response: Outgoing) -> Any:
         """Only what can be searched for secrets. In a raw stream or a body that is cut, one may be in pieces."""
-        body = bytes(self._sent)
+        body, api = bytes(self._sent), self._request.api
         if len(body) > MAX_REPLY_BYTES:
             return None
         if response.streams:
-            return streams.assemble(body) if self._request.is_chat else None
+            return body_in(api, response, body) if api else None
         if response.ending == "cut":
             return ""
         if isinstance(data := parsed(body), dict | list):
             return data
-        return body.decode(errors="replace") if self._request.is_chat or response.status >= 400 else None
+        return body.decode(errors="replace") if api or response.status >= 400 else None
 
 
 def _cleaned(firing: Firing, redactor: Redactor) -> Firing:
-    agent, before, after = redactor.clean([firing.agent, firing.before, firing.after])
+    agent, before, after = redactor.reply([firing.agent, firing.before, firing.after])
     return Firing(firing.trace_id, firing.fault, agent, firing.turn, firing.place, before, after)

@@ -1,11 +1,14 @@
 """A request and its response, as they pass between the client, the faults and what the server serves."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from pydantic_core import from_json
+
+from agentfault.faults.api_effects import Reply
 from agentfault.faults.base import Fault
 from agentfault.records import Firing
 
@@ -21,9 +24,33 @@ EVENTS = "text/event-stream"
 MAX_REPLY_BYTES = 64 * 2**20
 
 
+class Api(Protocol):
+    """A codec between one API's JSON and the `Reply` that faults act on. `DONE` follows a whole stream's events."""
+
+    DONE: bytes
+
+    def reply_in(self, body: Json) -> Reply: ...
+
+    def with_reply(self, body: Json, reply: Reply) -> Json:
+        """All else in the body stays, such as the id, the usage and the reasoning."""
+
+    def assembled(self, events: list[Json]) -> Json:
+        """The body that a stream spells, as far as it goes."""
+
+    def events(self, body: Json) -> Iterator[bytes]:
+        """The reverse, about a word at a time."""
+
+    def as_chat(self, request: Json) -> Json:
+        """A request as one for a chat completion. A field with no counterpart keeps its name."""
+
+    def from_chat(self, completion: Json, request: Json) -> Json: ...
+
+    def error(self, status: int, code: str, message: str) -> Json: ...
+
+
 @dataclass(frozen=True)
 class Incoming:
-    """`path` follows /v1, as it was spelt. `json` is the body, if that is JSON.
+    """`path` follows /v1, as it was spelt. `json` is the body, if that is JSON. `api` is None on a route with no codec.
 
     `agent` is the member of a team that sent it, and `hardware` the faults for the model that answers it. `firings`
     grows as faults act. `cleanup` is closed when the exchange ends, however it does.
@@ -38,6 +65,7 @@ class Incoming:
     conversation: str | None
     agent: str
     trace_id: str
+    api: Api | None = None
     turn: int = 0
     hardware: tuple[Fault, ...] = ()
     firings: list[Firing] = field(default_factory=list)
@@ -58,12 +86,16 @@ class Incoming:
 
 @dataclass(frozen=True)
 class Outgoing:
-    """With the ending "cut" the connection closes after `body`. With "reset" or "timeout" nothing is sent."""
+    """With the ending "cut" the connection closes after `body`. With "reset" or "timeout" nothing is sent.
+
+    `usage` is what the source reported for a body that has since been cut.
+    """
 
     status: int
     headers: Headers
     body: bytes | AsyncIterator[bytes] = b""
     ending: Ending = "complete"
+    usage: Json | None = None
 
     @property
     def streams(self) -> bool:
@@ -96,11 +128,11 @@ class Source(Protocol):
 
 
 class Refusal(Exception):
-    """An error that the client is told of, in OpenAI's shape."""
+    """An error that the client is told of, in the shape of the API that it called."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
-        self.response = error_response(status, code, f"agentfault: {message}")
+        self.told = status, code, f"agentfault: {message}"
 
 
 class BrokenStream(Exception):
@@ -115,6 +147,13 @@ def json_response(value: Any, status: int = 200) -> Outgoing:
     return Outgoing(status, [("content-type", JSON)], encoded(value))
 
 
-def error_response(status: int, code: str, message: str) -> Outgoing:
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    return json_response({"error": {"message": message, "type": kind, "param": None, "code": code}}, status)
+def parsed(data: Any) -> Any:
+    """JSON data, or None for anything else."""
+    try:
+        return from_json(data)
+    except (ValueError, TypeError):
+        return None
+
+
+def usage_in(body: Any) -> Json | None:
+    return body["usage"] or None if isinstance(body, dict) and isinstance(body.get("usage"), dict) else None

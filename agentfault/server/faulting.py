@@ -1,7 +1,7 @@
-"""Answers a chat request under faults: those on the wire, then in the prompt, the model and the reply."""
+"""Answers a request for a reply under faults: those on the wire, then in the prompt, the model and the reply."""
 
 import asyncio
-import re
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,9 +10,12 @@ from agentfault.faults.api_effects import Reply
 from agentfault.faults.api_injector import WIRE_ERRORS
 from agentfault.faults.team import KINDS
 from agentfault.faults.team_rewrites import Rewriter
+from agentfault.server import events
+from agentfault.server.apis import chat
+from agentfault.server.apis.parts import call_of, spelt
+from agentfault.server.apis.routes import body_in, error_response, reply_in, with_body
 from agentfault.server.blocks import Conversation
-from agentfault.server.completions import completion_in, reply_call, reply_in, wire_call, with_reply
-from agentfault.server.exchange import Incoming, Outgoing, Source, encoded, error_response
+from agentfault.server.exchange import Api, Incoming, Outgoing, Refusal, Source, encoded, usage_in
 from agentfault.server.reading import checked_chat
 
 _STATUS = {
@@ -21,31 +24,43 @@ _STATUS = {
     "http_503": (503, "service_unavailable"),
     "http_timeout": (504, "gateway_timeout"),
 }
-_EVENT_END = re.compile(rb"\n\r?\n")
 
 
 async def answer(request: Incoming, source: Source, conversations: Sequence[Conversation]) -> Outgoing:
     """`conversations` has one for each open block. What no fault changes keeps its bytes."""
-    agent = request.agent
-    injectors = [(conversation.api, conversation.key(request)) for conversation in conversations]
+    agent, api = request.agent, request.api
+    faults = [fault for conversation in conversations for fault in conversation.reaching(agent)]
     rewriters = [rewriter for conversation in conversations for rewriter in conversation.rewriters(agent)]
+    if faults and (api is None or request.json.get("background")):
+        how = "with background=true" if api else f"on {request.path}"
+        routes = "/chat/completions, /responses or /messages"
+        raise _unfit(faults[0], f"a reply that is asked for {how}. Have the agent wait for it on {routes}")
+    if api is None:
+        return await source.answer(request)
+    if rewriters and api is not chat:
+        raise _unfit(rewriters[0].fault, f"{request.path}. Team faults need /chat/completions")
     if rewriters:
-        checked_chat(request.json)
+        said = [{key: message.get(key) for key in ("role", "content")} for message in request.json["messages"]]
+        checked_chat({"messages": said})
+    injectors = [(conversation.api, conversation.key(request)) for conversation in conversations]
     on_wire = next(filter(None, (injector.request(key, agent) for injector, key in injectors)), None)
     if on_wire and on_wire.config.type != "http_cut_stream":
         return await _failed(request, on_wire)
 
-    hardware = tuple(fault for conversation in conversations for fault in conversation.hardware(agent))
+    hardware = tuple(fault for fault in faults if fault.level == "hardware")
     response = await source.answer(await _prompted(replace(request, hardware=hardware), rewriters))
     if on_wire:
-        return await _cut(request, on_wire, response)
+        return await _cut(request, api, on_wire, response)
     rewriters = [rewriter for rewriter in rewriters if KINDS[rewriter.fault.name].edits in ("text", "call")]
     if response.status != 200 or not (rewriters or any(injector.awaits_reply(agent) for injector, _ in injectors)):
         return response
 
-    body, ending = await response.whole()
-    response, completion = replace(response, body=body, ending=ending), completion_in(response, body)
-    if ending != "complete" or (written := reply_in(completion)) is None:
+    data, ending = await response.whole()
+    response, body = replace(response, body=data, ending=ending), body_in(api, response, data)
+    if ending != "complete":
+        return response
+    if (written := reply_in(api, body)) is None:
+        logging.getLogger(__name__).warning("No fault could act on an answer with status 200, which holds no reply.")
         return response
     reply, delay = written, 0.0
     for rewriter in rewriters:
@@ -56,8 +71,12 @@ async def answer(request: Incoming, source: Source, conversations: Sequence[Conv
             reply, delay = hit.after, delay + hit.fault.config.delay
     await asyncio.sleep(delay)
     # Calls that do not parse compare equal, whatever their text.
-    same = reply == written and [*map(wire_call, reply.calls)] == [*map(wire_call, written.calls)]
-    return response if same else with_reply(response, completion, reply)
+    same = reply == written and [*map(spelt, reply.calls)] == [*map(spelt, written.calls)]
+    return response if same else with_body(api, response, api.with_reply(body, reply))
+
+
+def _unfit(fault: object, why: str) -> Refusal:
+    return Refusal(400, "fault_not_applicable", f"{fault!r:.200} is in force, and cannot act on {why}.")
 
 
 async def _failed(request: Incoming, fault: ApiFault) -> Outgoing:
@@ -68,18 +87,19 @@ async def _failed(request: Incoming, fault: ApiFault) -> Outgoing:
         return Outgoing(0, [], ending="reset")
     if kind == "http_timeout" and not delay:
         return Outgoing(0, [], ending="timeout")
-    return error_response(*_STATUS[kind], WIRE_ERRORS[kind])
+    return error_response(request.api, *_STATUS[kind], WIRE_ERRORS[kind])
 
 
-async def _cut(request: Incoming, fault: ApiFault, response: Outgoing) -> Outgoing:
+async def _cut(request: Incoming, api: Api, fault: ApiFault, response: Outgoing) -> Outgoing:
     """The first half of a stream's events, or of any other body's bytes."""
-    body, _ = await response.whole()
-    reply = reply_in(completion_in(response, body))
-    request.fire(fault, "request", str(reply or f"HTTP {response.status}"), WIRE_ERRORS[fault.config.type])
+    data, _ = await response.whole()
+    body = body_in(api, response, data)
+    before = reply_in(api, body) or f"HTTP {response.status}"
+    request.fire(fault, "request", str(before), WIRE_ERRORS[fault.config.type])
     await asyncio.sleep(fault.config.delay)
-    ends = [0, *(found.end() for found in _EVENT_END.finditer(body))]
-    kept = ends[(len(ends) - 1) // 2] if response.streams else len(body) // 2
-    return replace(response, body=body[:kept], ending="cut")
+    ends = [0, *(found.end() for found in events.END.finditer(data))]
+    kept = ends[(len(ends) - 1) // 2] if response.streams else len(data) // 2
+    return replace(response, body=data[:kept], ending="cut", usage=usage_in(body))
 
 
 async def _prompted(request: Incoming, rewriters: Sequence[Rewriter]) -> Incoming:
@@ -92,14 +112,13 @@ async def _prompted(request: Incoming, rewriters: Sequence[Rewriter]) -> Incomin
 
 
 async def _rewritten(request: Incoming, reply: Reply, rewriter: Rewriter) -> Reply:
-    calls = [wire_call(call) for call in reply.calls]
-    spelt = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-    tools = [tool["function"]["name"] for tool in request.json.get("tools") or ()]
-    if (new := await rewriter.response(reply.content, spelt, tools, request.turn)) is None:
+    calls = [(call.name, spelt(call)) for call in reply.calls]
+    tools = [(tool.get("function") or tool["custom"])["name"] for tool in request.json.get("tools") or ()]
+    if (new := await rewriter.response(reply.content, calls, tools, request.turn)) is None:
         return reply
     request.fire(rewriter.fault, "reply", new.before, new.after)
     altered = (
-        call | {"function": {"name": name, "arguments": arguments}}
-        for call, (name, arguments) in zip(calls, new.calls, strict=True)
+        call_of(name, call.origin._replace(arguments=text))
+        for call, (name, text) in zip(reply.calls, new.calls, strict=True)
     )
-    return replace(reply, content=new.content, calls=tuple(map(reply_call, altered)))
+    return replace(reply, content=new.content, calls=tuple(altered))

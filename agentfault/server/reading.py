@@ -1,7 +1,10 @@
 """Reads a request, refuses what the server must not take, and finds out who sent it."""
 
+import gzip
+import io
 import ipaddress
 import secrets
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,16 +13,18 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 from starlette.requests import Request
 
-from agentfault.server.exchange import JSON, Incoming, Json, Refusal
+from agentfault.server.apis.routes import MISSHAPEN, api_at
+from agentfault.server.exchange import JSON, Headers, Incoming, Json, Refusal
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NAME = 200
 SOLO = "agent"
 
 
-async def read(request: Request, members: Mapping[str, str], *, private: bool) -> Incoming:
-    """A `private` server answers only to the names of loopback."""
+async def read(request: Request, members: Mapping[str, str], *, private: bool, key: str | None) -> Incoming:
+    """A `private` server answers only to the names of loopback, and one with a `key` only to those who have it."""
     _refuse_web_pages(request, private)
+    headers = _admitted(request.headers.items(), key) if key else request.headers.items()
     path = request.scope["raw_path"].decode("latin-1")
     if not path.startswith("/v1/"):
         raise Refusal(404, "unknown_url", "The base URL must end in /v1, as in /v1/chat/completions.")
@@ -30,26 +35,45 @@ async def read(request: Request, members: Mapping[str, str], *, private: bool) -
         raise Refusal(400, "invalid_header", f"A conversation or an agent has a name of at most {MAX_NAME} characters.")
     body = await _body(request)
     is_json = request.headers.get("content-type", "").lower().startswith(JSON)
+    if is_json and body:
+        body = _unpacked(body, request.headers.get("content-encoding", "identity").lower())
+        headers = [(name, value) for name, value in headers if name != "content-encoding"]
     incoming = Incoming(
         method=request.method,
         path=path.removeprefix("/v1"),
         query=request.scope["query_string"].decode("latin-1"),
-        headers=request.headers.items(),
+        headers=headers,
         body=body,
         json=_json(body) if is_json and body else None,
         conversation=conversation,
         agent=agent or SOLO,
         trace_id=secrets.token_hex(8),
+        api=api_at(request.method, path),
     )
-    if not incoming.is_chat:
+    if incoming.api is None:
         return incoming
     if not is_json:
         raise Refusal(415, "unsupported_media_type", f"Send the header Content-Type: {JSON}.")
-    messages = incoming.json.get("messages") if isinstance(incoming.json, dict) else None
-    if not (isinstance(messages, list) and all(isinstance(message, dict) for message in messages)):
-        raise Refusal(400, "invalid_request", "The body must be an object whose `messages` is a list of objects.")
-    turn = sum(message.get("role") == "assistant" for message in messages)
-    return replace(incoming, agent=agent or _member(incoming.json, members), turn=turn)
+    try:
+        chat = incoming.api.as_chat(incoming.json)
+        turn = [message.get("role") for message in chat["messages"]].count("assistant")
+    except MISSHAPEN as error:
+        why = f"It lacks {error}." if isinstance(error, KeyError) else "Its conversation must be a list of objects."
+        raise Refusal(400, "invalid_request", f"The body is not a request for {path}. {why}") from None
+    return replace(incoming, agent=agent or _member(chat, members), turn=turn)
+
+
+def _admitted(headers: Headers, key: str) -> Headers:
+    """Without those that hold the server's key, which is not for an upstream."""
+    others = [
+        (name, value)
+        for name, value in headers
+        if name not in ("authorization", "x-api-key", "api-key")
+        or not secrets.compare_digest(value.rpartition(" ")[2].encode(), key.encode())
+    ]
+    if len(others) == len(headers):
+        raise Refusal(401, "invalid_api_key", "This server asks for the api_key that it was started with.")
+    return others
 
 
 def _refuse_web_pages(request: Request, private: bool) -> None:
@@ -69,16 +93,32 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def _within_limit(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise Refusal(413, "request_too_large", f"A body may have at most {MAX_BODY_BYTES:,} bytes.")
+
+
 async def _body(request: Request) -> bytes:
-    too_large = Refusal(413, "request_too_large", f"A body may have at most {MAX_BODY_BYTES:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+    _within_limit(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
+        _within_limit(len(body))
     return bytes(body)
+
+
+def _unpacked(body: bytes, encoding: str) -> bytes:
+    try:
+        if encoding in ("gzip", "x-gzip"):
+            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
+        elif encoding == "deflate":
+            body = zlib.decompressobj().decompress(body, MAX_BODY_BYTES + 1)
+        elif encoding != "identity":
+            raise Refusal(415, "unsupported_media_type", f"A body may be in gzip or deflate, not in {encoding!r:.50}.")
+    except (OSError, EOFError, zlib.error):
+        raise Refusal(400, "invalid_json", f"The body is not valid {encoding}.") from None
+    _within_limit(len(body))
+    return body
 
 
 def _json(body: bytes) -> Any:

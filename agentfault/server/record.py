@@ -1,9 +1,12 @@
 """The record of a server's calls: the latest in memory, and all of them in a file if one is named."""
 
 import json
+import logging
 import threading
+import warnings
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,9 +14,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from agentfault.records import Firing
-from agentfault.server.exchange import Ending
+from agentfault.server.exchange import Ending, Json
 
-FORMAT = 1
+FORMAT = 2
 KEPT_CALLS = 10_000
 KEPT_BYTES = 64 * 2**20
 
@@ -23,7 +26,8 @@ class ServedCall:
     """One request, and what the client got. `firings` has each fault that altered it, with before and after.
 
     `request` and `response` are JSON data or text, and None where no body was kept. A streamed reply is kept as the
-    completion that it spells. `status` is None if none was sent.
+    body that it spells. `status` is None if none was sent. `usage` has the tokens that the source reported, also for
+    a reply that a fault then cut.
     """
 
     number: int
@@ -39,30 +43,25 @@ class ServedCall:
     headers: dict[str, str] = field(repr=False)
     request: Any = field(repr=False)
     response: Any = field(repr=False)
+    usage: Json | None = field(default=None, repr=False)
 
 
 _CALL = TypeAdapter(ServedCall)
 
 
 class Record:
-    """Safe to read from any thread. A call is in the file by the time that it is in memory."""
+    """Safe to read from any thread. A call is in the file by the time that it is in memory, unless writing fails."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path
+        self._file = _File(path) if path else None
         self._kept: deque[tuple[ServedCall, int]] = deque()
         self._bytes = 0
         self._lock = threading.Lock()
-        if path:
-            if path.exists() and (path.is_dir() or path.stat().st_size):
-                raise ValueError(f"{str(path)!r} exists already. Give the record a new name, or remove that file.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch()
 
     def add(self, call: ServedCall) -> None:
         line = json.dumps({"format": FORMAT, **vars(call)}, default=vars).encode() + b"\n"
-        if self._path:
-            with self._path.open("ab") as file:
-                file.write(line)
+        if self._file:
+            self._file.write(line)
         with self._lock:
             self._kept.append((call, len(line)))
             self._bytes += len(line)
@@ -72,6 +71,52 @@ class Record:
     def calls(self) -> list[ServedCall]:
         with self._lock:
             return sorted((call for call, _ in self._kept), key=lambda call: call.number)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+
+class _File:
+    """For its owner alone. It starts with a space, which JSON allows, so that a second server finds it taken."""
+
+    def __init__(self, path: Path) -> None:
+        taken = ValueError(
+            f"{str(path)!r} exists already, or another server is recording to it. Give the record a new name."
+        )
+        if path.exists() and (not path.is_file() or path.stat().st_size):
+            raise taken
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+        path.chmod(0o600)
+        self._path, self._file = path, path.open("ab", buffering=0)
+        self._lost, self._cause = 0, ""
+        self._file.write(b" ")
+        self._size = self._file.tell()
+        if self._size > 1:
+            self._file.close()
+            raise taken
+
+    def write(self, line: bytes) -> None:
+        """All of it or nothing."""
+        try:
+            done = 0
+            while done < len(line):
+                done += self._file.write(line[done:])
+            self._size += done
+        except OSError as error:
+            self._lost, self._cause = self._lost + 1, error.strerror or repr(error)
+            logging.getLogger(__name__).error("A call could not be written to %s: %s.", self._path, self._cause)
+            with suppress(OSError):
+                self._file.truncate(self._size)
+
+    def close(self) -> None:
+        with self._file:
+            if self._size == 1:
+                self._file.truncate(0)
+        if self._lost:
+            warnings.warn(f"{self._path} lacks {self._lost:,} of the calls: {self._cause}.", stacklevel=4)
 
 
 def read_record(path: Path) -> Iterator[ServedCall]:

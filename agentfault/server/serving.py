@@ -1,6 +1,7 @@
 """`serve()`."""
 
 import asyncio
+import re
 import socket
 import threading
 import warnings
@@ -15,12 +16,13 @@ import uvicorn
 
 from agentfault.errors import checks_keywords, whole_number
 from agentfault.faults.base import Fault
+from agentfault.server.apis.routes import Translated
 from agentfault.server.app import App, Protocol
 from agentfault.server.blocks import Block
 from agentfault.server.exchange import Source
 from agentfault.server.reading import is_loopback
 from agentfault.server.record import Record, ServedCall, read_record
-from agentfault.server.redaction import Redact, Redactor
+from agentfault.server.redaction import Redact, Redactor, url_keys
 from agentfault.server.replay import Replay
 from agentfault.server.upstream import Upstream
 from agentfault.views import markup
@@ -40,10 +42,11 @@ def serve(
     record: str | PathLike[str] | None = None,
     redact: Redact | Iterable[Redact] = (),
     agents: Mapping[str, str] | None = None,
+    api_key: str | None = None,
     host: str = "127.0.0.1",
     port: int = 0,
 ) -> "Server":
-    """Start an OpenAI-compatible endpoint, on which `inject()` puts faults in force for any agent.
+    """Start an endpoint with OpenAI's and Anthropic's APIs, on which `inject()` puts faults in force for any agent.
 
         with serve("http://localhost:8000/v1") as server, inject(server, ApiFault("http_500_single")):
             my_agent(base_url=server.url)
@@ -55,6 +58,7 @@ def serve(
         record: A new file, to which each call is written.
         redact: Texts and compiled patterns to keep out of the record, besides keys.
         agents: For `agent=`, each member's name with its model's name or with words from its system prompt.
+        api_key: A key that every client must send.
         host: The address to listen on.
         port: 0 takes any that is free.
     """
@@ -62,7 +66,12 @@ def serve(
         raise TypeError("serve() takes a model, an upstream's URL or replay=, and just one of them.")
     members = _members({} if agents is None else agents)
     upstream = Upstream(source) if isinstance(source, str) else None
-    redactor = Redactor.of(redact, source if isinstance(source, str) else "")
+    if api_key is not None and not (isinstance(api_key, str) and re.fullmatch(r"[!-~]+", api_key)):
+        raise TypeError("api_key must be ASCII text without spaces.")
+    keys = list(url_keys(source)) if isinstance(source, str) else []
+    if keys and not (api_key or is_loopback(str(host))):
+        raise ValueError(f"Anyone who can reach {host!r} could use the key in the upstream's URL. Set api_key too.")
+    redactor = Redactor.of(redact, filter(None, [*keys, api_key]))
     served: Source
     if replay is not None:
         calls = read_record(Path(replay).expanduser()) if isinstance(replay, str | PathLike) else replay
@@ -72,13 +81,14 @@ def serve(
     else:
         from agentfault.server.local import Local
 
-        served = Local(source)
+        served = Translated(Local(source))
     with ExitStack() as on_error:
         listener = on_error.enter_context(_listen(host, whole_number("port", port, 0, 65535)))
         private = is_loopback(listener.getsockname()[0])
-        if not private:
+        if not (private or api_key):
             warnings.warn(f"The server asks for no key, and anyone who can reach {host!r} can use it.", stacklevel=3)
-        app = App(served, Record(None if record is None else Path(record).expanduser()), redactor, members, private)
+        kept = Record(None if record is None else Path(record).expanduser())
+        app = App(served, kept, redactor, members, private, api_key)
         on_error.pop_all()
     return Server(app, listener)
 
@@ -131,6 +141,7 @@ class Server:
         if not self._closing.done():
             self._closing.set_result(None)
         self._thread.join()
+        self._app.record.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,7 @@
 """Forwarding to the one URL that the server was started with."""
 
 import base64
+import re
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +12,7 @@ import aiohttp
 import httpx
 from yarl import URL
 
-from agentfault.server.exchange import CHAT, BrokenStream, Headers, Incoming, Outgoing, Refusal
+from agentfault.server.exchange import BrokenStream, Headers, Incoming, Outgoing, Refusal
 
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)
 KEEP_ALIVE = 4
@@ -40,8 +41,8 @@ class Upstream:
                 "The upstream must be a URL such as 'http://localhost:8000/v1'. "
                 "For a local model, pass load_model(name)."
             )
-        if parts.path.rstrip("/").endswith(CHAT):
-            raise ValueError(f"The upstream must be a base URL. Leave out {CHAT}.")
+        if route := re.search(r"/(chat/completions|responses|messages)/?$", parts.path):
+            raise ValueError(f"The upstream must be a base URL. Leave out {route[0]}.")
         login, _, address = parts.netloc.rpartition("@")
         self.name = f"{parts.scheme}://{address}"
         self._base, self._query = self.name + parts.path.rstrip("/"), parts.query
@@ -65,11 +66,13 @@ class Upstream:
 
     async def answer(self, request: Incoming) -> Outgoing:
         query = "&".join(filter(None, [self._query, request.query]))
+        # Anthropic's client adds a /v1 of its own to a base URL.
+        base = self._base.removesuffix("/v1") if request.path.startswith("/v1/") else self._base
         headers = [(name, value) for name, value in _forwarded(request.headers) if name not in self._own]
         try:
             reply = await self._session.request(
                 request.method,
-                URL(f"{self._base}{request.path}?{query}", encoded=True),
+                URL(f"{base}{request.path}?{query}", encoded=True),
                 headers=[*headers, *self._own.items()],
                 data=request.body or None,
                 allow_redirects=False,

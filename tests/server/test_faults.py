@@ -11,7 +11,9 @@ import agentfault as af
 from agentfault.faults.api_effects import ERROR_OBJECT, FILTERED, SERVER_ERROR, Reply, ReplyCall
 from agentfault.faults.api_injector import ApiInjector
 from agentfault.faults.team import KINDS
-from agentfault.server import blocks, streams
+from agentfault.server import blocks
+from agentfault.server.apis import chat
+from agentfault.server.events import events_in
 from tests.server.support import CHAT, ask, body, client_of, connect, raw_request
 from tests.server.upstream import ARGUMENTS, HEAD, TEXT, TOOLS, USAGE, calls, says
 
@@ -63,6 +65,7 @@ def test_each_fault_on_the_wire_is_the_clients_own_error(server, upstream, strea
         assert ask(client, stream=stream).message.content == TEXT
     failed, recovered = server.calls
     assert (raised.type, failed.status, failed.ending, failed.firings[0].fault) == (error, status, ending, repr(fault))
+    assert failed.headers.get("retry-after") == ("1" if kind == "429" else None)
     assert not recovered.firings and len(upstream.seen) == 1 + (kind == "cut_stream")
 
 
@@ -115,7 +118,7 @@ def test_an_altered_reply_is_valid_by_the_clients_schema_and_keeps_the_rest(
     *chunks, done, _ = stream.split(b"\n\n")
     assert done == b"data: [DONE]"
     assert {ChatCompletionChunk.model_validate_json(chunk[6:], strict=True).id for chunk in chunks} == {HEAD["id"]}
-    for completion in whole, streams.assemble(stream):
+    for completion in whole, chat.assembled(events_in(stream)):
         [choice] = ChatCompletion.model_validate(completion, strict=True).choices
         made = choice.message.tool_calls and choice.message.tool_calls[0].function.arguments
         assert (choice.message.content, made, choice.finish_reason) == (content, arguments, reason)
@@ -128,7 +131,7 @@ def test_a_completion_survives_being_streamed(content, arguments, calling):
     message = (calls("pay", arguments) if calling else {}) | says(content)
     choices = [{"index": index, "message": message, "finish_reason": "length"} for index in range(2)]
     completion = HEAD | {"object": "chat.completion", "choices": choices, "usage": USAGE}
-    assert streams.assemble(b"".join(streams.events(completion))) == completion
+    assert chat.assembled(events_in(b"".join(chat.events(completion)))) == completion
 
 
 def test_a_fault_that_changes_nothing_does_not_fire_or_spend_its_count(server, client, upstream):

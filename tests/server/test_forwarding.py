@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import zlib
 
 import httpx
 import openai
@@ -38,8 +39,7 @@ def test_other_endpoints_errors_and_headers_pass_through(server, http, upstream)
     upstream.handle = lambda to: to.send(gzip.compress(b"No."), 418, content_encoding="gzip", set_cookie="a=b")
     with af.inject(server, af.ApiFault("http_500_persistent")):
         response = http.get("/models")
-        with pytest.warns(UserWarning, match="this agent calls /responses"):
-            httpx.post(f"{server.url}/responses", json={})
+        assert httpx.post(f"{server.url}/embeddings", json={}).status_code == 418
     assert (response.status_code, response.text, response.headers["set-cookie"]) == (418, "No.", "a=b")
     assert "cookie" not in map(str.lower, upstream.seen[1][1])
 
@@ -92,6 +92,8 @@ def test_a_hundred_streams_at_once_are_neither_lost_nor_mixed(server, upstream):
         (b"", JSON, 400, "invalid_request"),
         (b'{"messages": ["hi"]}', JSON, 400, "invalid_request"),
         (b'{"messages": []}', {"content-type": "text/plain"}, 415, "unsupported_media_type"),
+        (b'{"messages": []}', JSON | {"content-encoding": "br"}, 415, "unsupported_media_type"),
+        (gzip.compress(b'{"messages": []}', mtime=0)[:-9], JSON | {"content-encoding": "gzip"}, 400, "invalid_json"),
         (b'{"messages": []}', JSON | {"origin": "null"}, 403, "browser_refused"),
         (b'{"messages": []}', JSON | {"sec-fetch-site": "cross-site"}, 403, "browser_refused"),
         (b'{"messages": []}', JSON | {"host": "rebound.invalid"}, 403, "host_refused"),
@@ -115,6 +117,28 @@ def test_a_body_past_the_limit_is_refused_unread_or_as_soon_as_it_shows(server, 
     assert http.post(CHAT, content=iter([fitting]), headers=JSON).status_code == 200
     monkeypatch.setattr(exchange, "MAX_REPLY_BYTES", 10)
     assert http.post(CHAT, json=body()).json()["error"]["code"] == "reply_too_large"
+
+
+@pytest.mark.parametrize(("encoding", "pack"), [("gzip", gzip.compress), ("deflate", zlib.compress)])
+def test_a_compressed_request_is_read_within_the_limit(server, http, upstream, monkeypatch, encoding, pack):
+    data, headers = json.dumps(body()).encode().ljust(1000), JSON | {"content-encoding": encoding}
+    monkeypatch.setattr(reading, "MAX_BODY_BYTES", 1000)
+    assert http.post(CHAT, content=pack(data), headers=headers).content == whole(says(TEXT))
+    assert http.post(CHAT, content=pack(data + b" "), headers=headers).status_code == 413
+    [(_, got, forwarded)] = upstream.seen
+    assert (forwarded, server.calls[0].request) == (data, body()) and "content-encoding" not in got
+
+
+def test_a_server_with_a_key_asks_for_it_and_keeps_it(upstream):
+    with af.serve(upstream.url, api_key="SECRET-own") as server:
+        for wrong in "SECRET-ow", "SECRET-own1", "none":
+            with pytest.raises(openai.AuthenticationError, match="asks for the api_key"):
+                ask(client_of(server, api_key=wrong))
+        assert httpx.get(f"{server.url}/models").status_code == 401 and not upstream.seen
+        ask(client_of(server, api_key="SECRET-own"), "Say SECRET-own")
+        ask(client_of(server, api_key="theirs", default_headers={"api-key": "SECRET-own"}))
+    assert [headers.get("authorization") for _, headers, _ in upstream.seen] == [None, "Bearer theirs"]
+    assert "SECRET" not in repr([[headers for _, headers, _ in upstream.seen], *map(vars, server.calls)])
 
 
 def test_a_dead_upstream_is_a_bad_gateway():
@@ -192,6 +216,9 @@ def test_bad_arguments_are_named(server, upstream):
         ("http://127.0.0.1:port/v1", {}, "must be a URL"),
         (upstream.url + CHAT, {}, "Leave out /chat/completions"),
         (upstream.url, {"port": port}, "Cannot listen"),
+        (upstream.url, {"api_key": ""}, "api_key must be"),
+        (f"{upstream.url}?key=abc", {"host": "0.0.0.0"}, "Set api_key too"),
+        (upstream.url.replace("//", "//me:abc@"), {"host": "::"}, "Set api_key too"),
         (upstream.url, {"host": ""}, "host must be"),
         (upstream.url, {"agent": {}}, "Did you mean 'agents'"),
         (upstream.url, {"agents": ["planner"]}, "agents must be"),

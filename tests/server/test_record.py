@@ -1,6 +1,9 @@
 import base64
 import json
 import re
+import signal
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -10,7 +13,7 @@ import pytest
 import agentfault as af
 from agentfault.server import record
 from tests.server.support import CHAT, ask, body, client_of
-from tests.server.upstream import TEXT, TOOLS
+from tests.server.upstream import TEXT, TOOLS, USAGE, calls
 
 SAMPLE = Path(__file__).with_name("format_1.jsonl")
 TYPES = ("http_500", "http_reset", "http_timeout", "http_cut_stream", "llm_truncate", "tool_error")
@@ -63,7 +66,7 @@ def test_format_1_replays_for_ever_also_as_an_editor_or_a_kill_leaves_it(tmp_pat
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format": 2}\n', "has format 2"),
+        ('{"format": 3}\n', "has format 3"),
         ('{"format": 1}\n', "line 1, is not a call"),
         ("a", "line 1"),
         ("", "no calls"),
@@ -106,7 +109,9 @@ def test_users_redact_more_and_the_record_still_replays(upstream, tmp_path):
     with af.serve(upstream.url, redact=redact) as server:
         assert ask(client_of(server), f"Say {text}", stream=True).message.content == text
     assert server.calls[0].request["messages"][0]["content"] == "Say Pay [redacted] at [redacted]."
-    with af.serve(replay=server.calls, redact=redact) as again, af.inject(again, af.ApiFault("http_429_single")):
+    with pytest.warns(UserWarning, match="redacted from 1 of the record's replies"):
+        again = af.serve(replay=server.calls, redact=redact)
+    with again, af.inject(again, af.ApiFault("http_429_single")):
         client = client_of(again, api_key="another-key", max_retries=1)
         assert ask(client, f"Say {text}", stream=True).message.content == "Pay [redacted] at [redacted]."
 
@@ -124,3 +129,90 @@ def test_memory_keeps_the_latest_calls_and_the_file_all(upstream, tmp_path, monk
 def test_a_clients_text_stays_text_where_the_server_shows_itself(server, http):
     http.post(CHAT, json=body(), headers={"x-agentfault-agent": b"<img src=x>\x9b"})
     assert "<img" not in server._repr_html_() and "<img src=x>\\x9b" in repr(server)
+
+
+def test_keys_in_a_body_stay_out_of_a_file_that_only_its_owner_reads(upstream, tmp_path):
+    settings = {
+        "data_sources": [{"parameters": {"authentication": {"key": "SECRET-a", "connection_string": "SECRET b"}}}],
+        "extra_headers": {"x-goog-api-key": "SECRET-c", "Helicone-Auth": "Bearer SECRET-d", "X-Title": "kept"},
+        **dict.fromkeys(["aws_secret_access_key", "aws_access_key_id", "azure_ad_token", "apiKey"], "SECRET"),
+        "api_keys": ["SECRET-e"],
+        "prompt_cache_key": "kept",
+    }
+    many = " ".join(f"HF_TOKEN=SECRET{n:012d} sk-SECRET{n:012d}" for n in range(200))
+    upstream.script = lambda _: calls("fetch", '{"api_key": "SECRET-f1", "page_token": "kept0123456789abcdef"}')
+    (path := tmp_path / "calls.jsonl").touch(0o644)
+    with af.serve(upstream.url, record=path) as server, af.inject(server, af.ApiFault("tool_error_single")):
+        for stream in False, True, False:
+            ask(client_of(server), many, stream=stream, extra_body=settings)
+    assert "SECRET" not in path.read_text() and path.read_text().count("kept") == 9
+    assert sys.platform == "win32" or path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("anything", "Is there anything else?"),
+        ("PLACEHOLDER", "Put it for PLACEHOLDER."),
+        ("none", 'GET /list?key=price&token=next {"key": "created_at", "password": "hunter22"} api_key=os.environ'),
+        ("SECRET-of-mine", "Your key is SECRET-of-mine."),
+        ("none", "GET /list?key=SECRET0123456789abcdef with sk-SECRET0123456789abcdef"),
+    ],
+)
+def test_a_replay_gives_the_first_servers_answer_and_the_record_no_key(upstream, tmp_path, key, text):
+    with af.serve(upstream.url, record=tmp_path / "calls.jsonl") as server:
+        ask(client_of(server, api_key=key), f"Say {text}", stream=True)
+    assert "SECRET" not in (tmp_path / "calls.jsonl").read_text()
+    with af.serve(replay=tmp_path / "calls.jsonl") as again:
+        for replaying in {key, key if "SECRET" in key else "another"}:
+            assert ask(client_of(again, api_key=replaying), f"Say {text}", stream=True).message.content == text
+
+
+def test_format_1_matches_requests_as_it_redacted_them(tmp_path):
+    call = json.loads(SAMPLE.read_text().splitlines()[5])
+    call["request"] = body("Is [redacted] at /list[redacted]", stream=True, azure_ad_token="in the clear")
+    (tmp_path / "calls.jsonl").write_text(json.dumps(call))
+    with af.serve(replay=tmp_path / "calls.jsonl") as server:
+        client, more = client_of(server, api_key="anything"), {"azure_ad_token": "in the clear"}
+        assert ask(client, "Is anything at /list?key=price", stream=True, extra_body=more).message.content == TEXT
+
+
+def test_a_full_disk_costs_the_file_one_call_and_the_client_nothing(upstream, tmp_path, caplog):
+    resource = pytest.importorskip("resource")
+    path, limits = tmp_path / "calls.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    with (
+        pytest.warns(UserWarning, match="lacks 1 of the calls: File too"),
+        af.serve(upstream.url, record=path) as server,
+    ):
+        client = client_of(server)
+        ask(client, "a" * 5_000_000)  # So that the limit is above what any other open file holds.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 100, limits[1]))
+        try:
+            assert ask(client).message.content == TEXT
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        ask(client)
+    assert [call.number for call in record.read_record(path)] == [0, 2]
+    assert len(server.calls) == 3 and "File too large" in caplog.text
+
+
+def test_a_record_belongs_to_one_server(upstream, tmp_path):
+    path = tmp_path / "calls.jsonl"
+    with af.serve(upstream.url, record=path), pytest.raises(ValueError, match="another server is recording"):
+        af.serve(upstream.url, record=path)
+    with af.serve(upstream.url, record=path) as server:  # The first recorded nothing.
+        ask(client_of(server))
+    assert [json.loads(line)["number"] for line in path.read_text().splitlines()] == [0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tokens_of_a_cut_reply_count(server, stream):
+    faults = af.ApiFault("http_500_single"), af.ApiFault("http_cut_stream_persistent", count=2)
+    with af.inject(server, faults), httpx.Client() as http:
+        for _ in range(4):
+            with suppress(httpx.RemoteProtocolError):
+                http.post(server.url + CHAT, json=body(stream=stream))
+    assert [call.ending for call in server.calls] == ["complete", "cut", "cut", "complete"]
+    assert [call.usage for call in server.calls] == [None, USAGE, USAGE, USAGE]

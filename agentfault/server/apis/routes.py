@@ -1,0 +1,88 @@
+"""Which API a path belongs to, and the work that is the same for each."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from agentfault.faults.api_effects import Reply
+from agentfault.server.apis import chat, messages, responses
+from agentfault.server.events import events_in
+from agentfault.server.exchange import (
+    CHAT,
+    EVENTS,
+    JSON,
+    Api,
+    Incoming,
+    Json,
+    Outgoing,
+    Refusal,
+    Source,
+    encoded,
+    parsed,
+)
+
+MISSHAPEN = (ValueError, TypeError, LookupError, AttributeError)
+"""What a codec raises on JSON of another shape."""
+
+# Azure has a deployment's name before the route, and Anthropic's client adds a /v1 of its own.
+_ROUTES: dict[str, Api] = {r".*/chat/completions": chat, r".*/responses": responses, r"(.*/v1)?/messages": messages}
+_OTHER_REPLIES = re.compile(r".*(/completions|/complete|/batches|/threads/.*runs.*|[:a-z][gG]enerateContent)")
+
+
+def api_at(method: str, path: str) -> Api | None:
+    found = (api for route, api in _ROUTES.items() if re.fullmatch(route, path.rstrip("/")))
+    return next(found, None) if method == "POST" else None
+
+
+def asks_elsewhere(request: Incoming) -> bool:
+    """Whether it asks for a reply on a route that has no codec."""
+    return request.method == "POST" and not request.api and bool(_OTHER_REPLIES.fullmatch(request.path.rstrip("/")))
+
+
+def error_response(api: Api | None, status: int, code: str, message: str) -> Outgoing:
+    headers = [("content-type", JSON), *([("retry-after", "1")] if status == 429 else [])]
+    return Outgoing(status, headers, encoded((api or chat).error(status, code, message)))
+
+
+def body_in(api: Api, response: Outgoing, data: bytes) -> Any:
+    """The JSON that `data` is, or that it spells as a stream. None if it is neither."""
+    try:
+        return api.assembled(events_in(data)) if response.streams else parsed(data)
+    except MISSHAPEN:
+        return None
+
+
+def reply_in(api: Api, body: Any) -> Reply | None:
+    """None for an error, or a body of another shape."""
+    try:
+        return None if body.get("error") else api.reply_in(body)
+    except MISSHAPEN:
+        return None
+
+
+def with_body(api: Api, response: Outgoing, body: Json) -> Outgoing:
+    done = api.DONE if response.ending == "complete" else b""
+    return replace(response, body=b"".join([*api.events(body), done]) if response.streams else encoded(body))
+
+
+class Translated:
+    """A source that speaks chat completions, and through them the other APIs."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.name, self.module = source, source.name, source.module
+
+    async def answer(self, request: Incoming) -> Outgoing:
+        if request.api is None:
+            return await self._source.answer(request)
+        if request.api is chat:
+            return await self._source.answer(replace(request, path=CHAT))
+        for key in ("previous_response_id", "conversation", "prompt", "background"):
+            if request.json.get(key):
+                raise Refusal(400, "invalid_request", f"A local model stores nothing, so it cannot take `{key}`.")
+        asked = replace(request, path=CHAT, json=request.api.as_chat(request.json) | {"stream": False})
+        data, _ = await (await self._source.answer(asked)).whole()
+        response = Outgoing(200, [("content-type", EVENTS if request.json.get("stream") else JSON)])
+        return with_body(request.api, response, request.api.from_chat(parsed(data), request.json))
+
+    async def close(self) -> None:
+        await self._source.close()
