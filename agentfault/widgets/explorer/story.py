@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from agentfault.agents.settings import SETTINGS
 from agentfault.analysis.tracing import Trace
 from agentfault.faults.base import Fault
 from agentfault.views.happenings import happenings_html
@@ -64,8 +65,9 @@ def verdict_html(live: bool, trace: Trace | None, otherwise: str) -> str:
 
 def reproduction(task: str, faults: Sequence[Fault], settings: Mapping[str, Any]) -> str:
     """`task` is an expression. The code needs `af`, and the `model` that the runs had."""
-    stated = ("max_tokens", "max_turns", "temperature", "run_seed", "reply_prefix")
-    keywords = ", ".join(f"{name}={settings[name]!r}" for name in stated if settings.get(name))
+    plain = {name: value for name, value in settings.items() if name in SETTINGS and not isinstance(value, dict | list)}
+    stated = (name for name in plain if name in ("max_tokens", "max_turns") or plain[name] != SETTINGS[name].default)
+    keywords = ", ".join(f"{name}={plain[name]!r}" for name in stated)
     inject, run = ", ".join(f"af.{fault!r}" for fault in faults), "af.run_agent(model, task, **settings)"
     lines = [f"task, settings = {task}, dict({keywords})", f"with af.inject(model, {inject}):", f"    faulty = {run}"]
     return "\n".join([*lines, f"af.trace({run}, faulty)"])
