@@ -19,7 +19,7 @@ from inspect_ai.log import (
     EvalStats,
     write_eval_log_async,
 )
-from inspect_ai.model import ChatMessage, ChatMessageTool, GenerateConfig, ModelOutput, ModelUsage
+from inspect_ai.model import ChatMessage, ChatMessageTool, ChatMessageUser, GenerateConfig, ModelOutput, ModelUsage
 from inspect_ai.scorer import Score
 from pydantic import TypeAdapter
 
@@ -84,6 +84,7 @@ def _sample(run: Run, number: int) -> EvalSample:
         results = _tool_events(turn, output)
         events += results
         messages = [*messages, output.message, *map(_tool_message, results)]
+        messages += [ChatMessageUser(content=turn.feedback)] if turn.feedback else []
     scores = {name: Score(value=value) for name, value in run.scores.items()}
     error = EvalError(message=run.error, traceback=run.error, traceback_ansi=repr(run.error)) if run.error else None
     events += [ErrorEvent(error=error)] if error else []

@@ -131,6 +131,9 @@ class _Watched(Coroutine[Any, Any, Any]):
     def throw(self, *error: Any) -> Any:
         return self._runner.step(self._call, self._coroutine.throw, *error)
 
+    def close(self) -> None:
+        self._coroutine.close()
+
     def __await__(self) -> Generator[Any, None, Any]:
         return self._coroutine.__await__()
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Set
 from functools import partial
 from inspect import Parameter, Signature
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 from inspect_ai.tool import Content, ToolDef, ToolError, ToolParams
 from inspect_ai.tool._tool import ToolParsingError
@@ -32,7 +32,7 @@ def takes_state(function: Callable[..., Any]) -> bool:
 
 def function_tool(function: Callable[..., Any]) -> ToolDef:
     """The tool for `function`. The model sees neither the state's parameter nor those that a `partial` has filled."""
-    named = function.func if isinstance(function, partial) else function
+    named: Any = function.func if isinstance(function, partial) else function
     name = getattr(function, "__name__", getattr(named, "__name__", type(named).__name__))
     if not callable(function) or isinstance(named, type) or not name.isidentifier():
         raise TypeError(f"A tool must be a function with a name, as `def` makes, not {function!r:.200}.")
@@ -73,7 +73,7 @@ def function_tool(function: Callable[..., Any]) -> ToolDef:
         world = store().get(WORLD)
         arguments = {p.name: values.pop(p.name) for p in shown if p.kind is not p.VAR_KEYWORD}
         arguments |= {p.name: values for p in shown if p.kind is p.VAR_KEYWORD} | {p.name: world.state for p in hidden}
-        bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(signature, arguments)
         before = plain(world.state)
         result = await _result(function(*bound.args, **bound.kwargs))
         if plain(world.state) != before:
@@ -123,7 +123,7 @@ def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
         rest = {key: value for key, value in schema.items() if key != "$ref"}
         return _inlined(definitions.get(name, {}) | rest, definitions | {name: {}})
     re.compile(schema.get("pattern", ""))  # Inspect checks calls with Python's patterns, and pydantic with Rust's.
-    inlined = {}
+    inlined: dict[str, Any] = {}
     for key, value in schema.items():
         if key in ("properties", "patternProperties"):
             inlined[key] = {name: _inlined(item, definitions) for name, item in value.items()}
@@ -139,7 +139,7 @@ async def _result(returned: Any) -> Any:
     while inspect.isawaitable(returned):
         returned = await returned
     parts = returned if isinstance(returned, list) else [returned]
-    if parts and all(isinstance(part, Content) for part in parts):
+    if parts and all(isinstance(part, get_args(Content)) for part in parts):
         return parts
     if not isinstance(returned, Iterator | AsyncIterator):
         return "Done." if returned is None else _text(returned)
@@ -151,7 +151,7 @@ async def _result(returned: Any) -> Any:
     return "\n".join(line for line in lines if line is not None) or "Done."
 
 
-async def _yielded(values: Iterator[Any]) -> AsyncIterator[Any]:
+async def _yielded(values: Any) -> AsyncIterator[Any]:
     def with_returned() -> Iterator[Any]:
         yield (yield from values)
 

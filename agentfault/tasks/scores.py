@@ -17,9 +17,9 @@ from inspect_ai.scorer._scorer import scorer_metrics, unique_scorer_name
 def named_scores(task: Task, scores: Mapping[str, Score]) -> dict[str, float]:
     """A lone value is `utility`. A key that an earlier scorer has too becomes `scorer/key`."""
     metrics: dict[str, list[Any]] = {}
-    for scorer in task.scorer or ():
-        declared = scorer_metrics(scorer)
-        metrics[unique_scorer_name(scorer, list(metrics))] = [declared] if isinstance(declared, Mapping) else declared
+    for each in task.scorer or ():
+        declared = scorer_metrics(each)
+        metrics[unique_scorer_name(each, list(metrics))] = [declared] if isinstance(declared, Mapping) else declared
     metrics |= {name: [] for name in scores if name not in metrics}  # A solver can set scores too.
     named, taken = {}, set()
     for scorer, its_metrics in metrics.items():

@@ -16,7 +16,7 @@ from uuid import UUID
 
 import numpy as np
 import pytest
-from inspect_ai.tool import ToolError
+from inspect_ai.tool import ContentText, ToolError
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, computed_field
 
 import agentfault as af
@@ -205,13 +205,14 @@ def test_results_are_written_as_pydantic_writes_them():
     loop = []
     loop.append(loop)
     values = [stay, {"a": 1}.values(), range(2), map(str.upper, "ab"), np.arange(2), b"\xff", loop, 0, []]
+    values.append(ContentText(text="Hi"))
 
     def get(index: int):
         return values[index]
 
     first, *rest = (result.text for result in answers(get, *({"index": at} for at in range(len(values)))))
     assert json.loads(first) == stay.model_dump(mode="json") | {"pets": list("abcdef"), "weekday": 4}
-    assert rest == ["[1]", "[0, 1]", "A\nB", "[0, 1]", '"ff"', '["<cycle>"]', "0", "[]"]
+    assert rest == ["[1]", "[0, 1]", "A\nB", "[0, 1]", '"ff"', '["<cycle>"]', "0", "[]", "Hi"]
 
 
 def water(state, litres: int):
