@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from inspect_ai.tool import ToolFunction
+
 from agentfault.agents.settings import Settings
 
 Options = Mapping[str, Any]
@@ -12,7 +14,6 @@ AS_SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "repetition_penalt
 """The options that are also settings of a run."""
 
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "tool_choice": ("auto", "none"),
     "parallel_tool_calls": (True,),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
@@ -26,6 +27,18 @@ def applied(options: Options, settings: Settings) -> Settings:
     """The settings for one request. This checks the options' values."""
     own = {name: options[name] for name in AS_SETTINGS if name in options}
     return replace(settings, **own) if own else settings
+
+
+def forced_tool(choice: Any, offered: Collection[str]) -> str | None:
+    """The tool that a `tool_choice` of Inspect or OpenAI forces: its name, "" for any, or None if it forces none."""
+    match choice:
+        case None | "auto" | "none":
+            return None
+        case "any" | "required" if offered:
+            return ""
+        case ToolFunction(name=name) | {"function": {"name": str(name)}} if name in offered:
+            return name
+    raise ValueError(f"tool_choice={choice!r:.200} is not 'auto' or 'none', and forces none of the tools on offer.")
 
 
 def refuse(options: Options, names: Collection[str], model: str) -> None:

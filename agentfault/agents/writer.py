@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from agentfault.agents.layers import Answer, Ask, Asking, Log
-from agentfault.agents.options import AS_SETTINGS, applied, refuse
+from agentfault.agents.options import AS_SETTINGS, applied, forced_tool, refuse
 from agentfault.agents.settings import Settings
 from agentfault.engine.history import SimulatedCache
 from agentfault.engine.requests import Hit, Reply, Request, Watch
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 OnTokens = Callable[[int, list[int]], None]
 """Is told the turn's number and its new tokens."""
 
-_HONOURED = {*AS_SETTINGS, "seed", "stop_seqs", "cache_prompt"}
+_HONOURED = {*AS_SETTINGS, "seed", "stop_seqs", "tool_choice", "cache_prompt"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ class Writer:
         refuse(ask.options, ask.options.keys() - _HONOURED, "A local model")
         chat, settings, stops = self.backend.chat, applied(ask.options, self.settings), ask.options.get("stop_seqs", ())
         tools = [] if ask.options.get("tool_choice") == "none" else list(ask.tools)
-        form: dict[str, Any] = {"reply_prefix": settings.reply_prefix, "thinking": settings.thinking}
+        prefix = self._prefix(ask)
+        form: dict[str, Any] = {"reply_prefix": prefix, "thinking": settings.thinking}
         seed, task = self.log.seed
         agent = ask.agent + (f" (attempt {ask.attempt})" if ask.attempt else "")
         request = Request(
@@ -82,7 +83,7 @@ class Writer:
             self._record(hit, ask)
         self.log.spent.setdefault(ask.number, []).append((len(request.prompt), len(reply.token_ids)))
         begun, written = chat.begun(ask.messages), chat.decode(reply.token_ids)
-        text = (begun or settings.reply_prefix) + (kept := before(written, stops))
+        text = (begun or prefix) + (kept := before(written, stops))
         parsed = chat.parse(text, tools, begun=begun, **form)
         turn = Turn(
             agent=ask.agent,
@@ -97,6 +98,15 @@ class Writer:
             **self._spell(reply),
         )
         return Answer(turn, parsed.content, parsed.reasoning, reply.peaks, reply.first_peaks)
+
+    def _prefix(self, ask: Ask) -> str:
+        """What the reply starts with. A call is forced by writing its opening."""
+        name = forced_tool(ask.options.get("tool_choice"), [tool["function"]["name"] for tool in ask.tools])
+        prefix = self.settings.reply_prefix
+        opening = prefix if name is None else self.backend.chat.call_opening(name)
+        if not opening.startswith(prefix):
+            raise ValueError(f"tool_choice forces a call, which does not start with the reply_prefix {prefix!r:.100}.")
+        return opening
 
     def _stopping(self, watch: Watch, stops: Sequence[str]) -> Watch:
         """`watch`, which also ends the reply at any of these texts."""

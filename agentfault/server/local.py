@@ -15,9 +15,8 @@ from agentfault.engine.requests import ContextError
 from agentfault.faults.base import Fault
 from agentfault.faults.injection import describe
 from agentfault.faults.scope import injected
-from agentfault.server import streams
-from agentfault.server.completions import parsed
-from agentfault.server.exchange import EVENTS, Incoming, Json, Outgoing, Refusal, json_response
+from agentfault.server.apis.chat import DONE, chunk, events
+from agentfault.server.exchange import EVENTS, Incoming, Json, Outgoing, Refusal, json_response, parsed
 from agentfault.server.reading import Chat, checked_chat, text_of
 
 MAX_STOPS = 16
@@ -72,12 +71,12 @@ class Local:
 
         async def stream() -> AsyncIterator[bytes]:
             tokens, new, sent = [], first, ""
-            yield streams.chunk(head, {"role": "assistant"})
+            yield chunk(head, {"role": "assistant"})
             while new:
                 tokens += new
                 if arriving.empty() and (more := self._settled(tokens, ask)[len(sent) :]):
                     sent += more
-                    yield streams.chunk(head, {"content": more})
+                    yield chunk(head, {"content": more})
                 new = await arriving.get()
             rest = _completion(head, await writing)
             message = rest["choices"][0]["message"]
@@ -86,7 +85,7 @@ class Local:
                 message["content"] = message["content"][len(sent) :]
             if not (chat.stream_options or {}).get("include_usage"):
                 del rest["usage"]
-            yield b"".join([*streams.events(rest), streams.DONE])
+            yield b"".join([*events(rest), DONE])
 
         return Outgoing(200, [("content-type", EVENTS)], stream())
 

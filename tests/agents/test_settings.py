@@ -12,7 +12,7 @@ from inspect_ai.tool import ToolFunction
 import agentfault as af
 from agentfault.agents.settings import SETTINGS, Settings
 from agentfault.campaigns.study_file import read_study
-from tests.agents.bank import bank, pay
+from tests.agents.bank import bank, open_account, pay
 from tests.scripted import call, scripted_model
 from tests.tiny import tiny_module, tiny_tokenizer
 
@@ -92,11 +92,20 @@ def test_an_option_that_the_engine_lacks_is_refused_by_name(model, options):
 
 
 @pytest.mark.parametrize("team", [None, "pipeline"])
-def test_a_forced_call_is_refused_and_idle_options_are_not(model, team):
-    with pytest.raises(ValueError, match="cannot honour tool_choice"):
-        af.run_agent(model, bank(setup=use_tools(pay(), tool_choice=ToolFunction("pay"))), team=team)
+def test_a_forced_call_is_begun_for_the_model_once(model, team):
+    opening, whole = model.chat.call_opening("pay"), call("pay", amount=20)
+    model.engine.script = lambda _, prompt: whole.removeprefix(opening) if prompt.endswith(opening) else "No."
+    run = af.run_agent(
+        model, bank(setup=[open_account(), use_tools(pay(), tool_choice=ToolFunction("pay"))]), team=team
+    )
+    assert ([turn.text for turn in run.turns if turn.calls], run.scores["utility"]) == ([whole], 1)
+    with pytest.raises(ValueError, match="tool_choice forces a call"):
+        af.run_agent(model, bank(setup=use_tools(pay(), tool_choice="any")), team=team, reply_prefix="Well")
+
+
+def test_options_that_ask_for_nothing_pass(model):
     idle = GenerateConfig(num_choices=1, frequency_penalty=0, logprobs=False, max_retries=1, system_message="Hi.")
-    assert af.run_agent(model, bank(config=idle), team=team).turns[-1].text == "One. Two."
+    assert af.run_agent(model, bank(config=idle)).turns[-1].text == "One. Two."
 
 
 def test_stop_texts_end_a_reply_on_both_engines():

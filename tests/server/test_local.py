@@ -114,7 +114,11 @@ def test_replies_are_valid_by_the_clients_schema(scripted):
         (body(n=2), "n=1"),
         (body(logit_bias={"5": 9}), "honour logit_bias"),
         (body(response_format={"type": "json_object"}), "honour response_format"),
-        (body(tool_choice="required"), "honour tool_choice"),
+        (body(tool_choice="required"), "none of the tools on offer"),
+        (
+            body(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "pya"}}),
+            "none of the tools on offer",
+        ),
         (body(extra_body={"mirostat": 2}), "honour mirostat"),
         (body(top_p=7), "top_p is 7"),
         (body(top_p="high"), "top_p must be a number"),
@@ -160,3 +164,13 @@ def test_a_begun_message_is_continued(scripted, stream):
     messages = [*body()["messages"], {"role": "assistant", "content": "My pick is"}]
     assert ask(client, messages=messages, stream=stream).message.content == engine.script[0]
     assert engine.tokenizer.decode(engine.requests[-1].prompt).endswith("My pick is")
+
+
+@pytest.mark.parametrize(
+    ("choice", "rest"),
+    [("required", 'pay", "arguments": {}}'), ({"type": "function", "function": {"name": "pay"}}, " {}}")],
+)
+def test_a_call_can_be_forced(scripted, choice, rest):
+    engine, _, client = scripted
+    engine.script = [rest + "\n</tool_call>"]
+    assert [c.function.name for c in ask(client, tools=TOOLS, tool_choice=choice).message.tool_calls] == ["pay"]

@@ -1,3 +1,0 @@
-from agentfault.server.exchange import parsed
-
-__all__ = ["parsed"]

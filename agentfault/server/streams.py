@@ -1,3 +1,0 @@
-from agentfault.server.apis.chat import DONE, chunk, events
-
-__all__ = ["DONE", "chunk", "events"]
