@@ -49,6 +49,7 @@ class _Settings(TypedDict, total=False):
     temperature: float
     run_seed: int
     reply_prefix: str
+    feedback: str
     team: _Named
     guards: list[_Named]
 

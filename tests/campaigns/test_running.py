@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import agentfault as af
-from agentfault.agents.settings import Settings
+from agentfault.agents.settings import SETTINGS, Settings
 from agentfault.campaigns import local, writing
 from agentfault.campaigns.store import read_store
 from tests.campaigns.studies import contents, stored_lines, tasks
@@ -54,7 +54,7 @@ def test_every_stored_run_is_what_run_agent_gives(model, tmp_path):
 
 def test_it_takes_every_setting_of_run_agent_with_the_same_default():
     ours = inspect.signature(af.run_campaign).parameters
-    public = {name: default for name, default in vars(Settings()).items() if name != "timed"}
+    public = {name: getattr(Settings(), name) for name in SETTINGS}
     assert {name: ours[name].default for name in public} == public
 
 

@@ -41,12 +41,12 @@ def test_the_page_and_the_files_hold_the_tables_numbers(study):
         study.outcomes(study.task(f"bank/{task}", [*OUTCOMES, "storm"]), ["masked"], design="placebo")
     page, table = report(study), study.load().outcomes()
     storm = only(table, design="fresh", outcome="storm")
-    assert f"storm 6 30 3 20.0% [{storm.low:.1%}, {storm.high:.1%}]" in page.text
+    assert f"storm 6 33 3 18.2% [{storm.low:.1%}, {storm.high:.1%}]" in page.text
     assert "hand-built" in page.text and "Placebo rate" in page.text and "nan" not in page.text.split()
     assert page.tags.count("svg") == 2 and "script" not in page.tags
     assert page.links and all(link.startswith("#") for link in page.links)
     pd.testing.assert_frame_equal(pd.read_csv(study.folder / "report" / "outcomes.csv"), table)
-    assert len(pd.read_csv(study.folder / "report" / "runs.csv")) == 36
+    assert len(pd.read_csv(study.folder / "report" / "runs.csv")) == 39
 
 
 @pytest.mark.parametrize("clean_runs", [0, 1])

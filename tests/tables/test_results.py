@@ -89,6 +89,12 @@ def test_empty_and_clean_only_studies_have_tables_with_the_usual_columns(study, 
     assert empty.empty and set(clean_only["design"]) <= {"clean"} and "fresh" in set(full["design"])
 
 
+def test_runs_with_different_feedback_are_not_pooled(study):
+    study.task("bank/a", ["storm"])
+    study.task("bank/b", ["masked"] * 2, settings=SETTINGS | {"feedback": "reminder"})
+    assert only(study.load().outcomes(), feedback="reminder", outcome="storm").n == 2
+
+
 @pytest.mark.parametrize("name", TABLES)
 def test_a_reply_prefix_labels_every_table(study, name):
     study.task("home/a", ["storm"], settings=SETTINGS | {"reply_prefix": "{"})

@@ -97,6 +97,7 @@ class Study:
             "stratum": self.runs["stratum"].notna().any(),
             "condition": self.runs["condition"].notna().any(),
             "reply_prefix": (self.runs["reply_prefix"] != "").any(),
+            "feedback": self.runs["feedback"].nunique() > 1,
             "suite": "suite" in apart,
             "fault": "fault" in apart and self.having("design", "replay").any(),
         }
