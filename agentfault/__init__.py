@@ -18,39 +18,39 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentfault.agents.guards.profiling import profile_ranges as profile_ranges
-    from agentfault.agents.guards.protocol import Guard as Guard
-    from agentfault.agents.running import run_agent as run_agent
-    from agentfault.agents.teams.team import Member as Member
-    from agentfault.agents.teams.team import Team as Team
+    from agentfault.agents.run import run_agent as run_agent
     from agentfault.analysis.diagnosis import diagnose as diagnose
     from agentfault.analysis.tracing import Trace as Trace
     from agentfault.analysis.tracing import trace as trace
-    from agentfault.campaigns.designs import Condition as Condition
-    from agentfault.campaigns.designs import Stratum as Stratum
-    from agentfault.campaigns.designs import placebo as placebo
-    from agentfault.campaigns.designs import sweep as sweep
-    from agentfault.campaigns.results import Results as Results
-    from agentfault.campaigns.results import load_results as load_results
-    from agentfault.campaigns.running import run_campaign as run_campaign
+    from agentfault.campaigns.ranges import profile_ranges as profile_ranges
+    from agentfault.campaigns.run import run_campaign as run_campaign
     from agentfault.engine.loading import load_model as load_model
     from agentfault.engine.model import Model as Model
     from agentfault.faults.api import ApiFault as ApiFault
     from agentfault.faults.biterrors import BitErrors as BitErrors
     from agentfault.faults.bitflip import BitFlip as BitFlip
     from agentfault.faults.bitflip import StuckAt as StuckAt
+    from agentfault.faults.inject import inject as inject
     from agentfault.faults.sampling import sample_faults as sample_faults
-    from agentfault.faults.scope import inject as inject
     from agentfault.faults.team import TeamFault as TeamFault
     from agentfault.faults.tool import ToolFault as ToolFault
     from agentfault.faults.transient import ActivationFlip as ActivationFlip
     from agentfault.faults.transient import CacheFlip as CacheFlip
     from agentfault.findings.teams import assess_team as assess_team
     from agentfault.findings.teams import compare_teams as compare_teams
+    from agentfault.guards.protocol import Guard as Guard
     from agentfault.records import Run as Run
     from agentfault.server.serving import serve as serve
+    from agentfault.studies.designs import Condition as Condition
+    from agentfault.studies.designs import Stratum as Stratum
+    from agentfault.studies.designs import placebo as placebo
+    from agentfault.studies.designs import sweep as sweep
+    from agentfault.studies.results import Results as Results
+    from agentfault.studies.results import load_results as load_results
     from agentfault.tasks.custom import make_task as make_task
     from agentfault.tasks.registry import list_tasks as list_tasks
+    from agentfault.teams.team import Member as Member
+    from agentfault.teams.team import Team as Team
     from agentfault.widgets.entry import explore as explore
 
 # Torch's threads otherwise spin while they wait for each other, which slows decoding tenfold once another program
@@ -66,15 +66,15 @@ _HOMES = {
     "BitErrors": "faults.biterrors",
     "BitFlip": "faults.bitflip",
     "CacheFlip": "faults.transient",
-    "Condition": "campaigns.designs",
-    "Guard": "agents.guards.protocol",
-    "Member": "agents.teams.team",
+    "Condition": "studies.designs",
+    "Guard": "guards.protocol",
+    "Member": "teams.team",
     "Model": "engine.model",
-    "Results": "campaigns.results",
+    "Results": "studies.results",
     "Run": "records",
-    "Stratum": "campaigns.designs",
+    "Stratum": "studies.designs",
     "StuckAt": "faults.bitflip",
-    "Team": "agents.teams.team",
+    "Team": "teams.team",
     "TeamFault": "faults.team",
     "ToolFault": "faults.tool",
     "Trace": "analysis.tracing",
@@ -82,18 +82,18 @@ _HOMES = {
     "compare_teams": "findings.teams",
     "diagnose": "analysis.diagnosis",
     "explore": "widgets.entry",
-    "inject": "faults.scope",
+    "inject": "faults.inject",
     "list_tasks": "tasks.registry",
     "load_model": "engine.loading",
-    "load_results": "campaigns.results",
+    "load_results": "studies.results",
     "make_task": "tasks.custom",
-    "placebo": "campaigns.designs",
-    "profile_ranges": "agents.guards.profiling",
-    "run_agent": "agents.running",
-    "run_campaign": "campaigns.running",
+    "placebo": "studies.designs",
+    "profile_ranges": "campaigns.ranges",
+    "run_agent": "agents.run",
+    "run_campaign": "campaigns.run",
     "sample_faults": "faults.sampling",
     "serve": "server.serving",
-    "sweep": "campaigns.designs",
+    "sweep": "studies.designs",
     "trace": "analysis.tracing",
 }
 __all__ = list(_HOMES)

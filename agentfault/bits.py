@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from agentfault.display import printable, view
 from agentfault.errors import unknown
-from agentfault.views.markup import printable
-from agentfault.views.weights import changes_html
 
 
 @dataclass(frozen=True)
@@ -136,4 +135,4 @@ class WeightChange:
         return "\n".join([printable(f"{self.parameter}{list(self.index)}, {self.stored_as}, {self.flipped}"), *rows])
 
     def _repr_html_(self) -> str:
-        return changes_html([self])
+        return view("weights.changes_html")([self])

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from agentfault.bits import WeightChange
+from agentfault.display import view
 from agentfault.faults.base import Fault
-from agentfault.views.runs import run_html, run_text
 
 Failure = Literal["syntax", "unknown_tool", "schema", "tool_error"]
 """Why a call did not work. The first three make it malformed, and the last makes it failed."""
@@ -215,8 +215,5 @@ class Run:
     def output_tokens(self) -> int:
         return sum(len(turn.token_ids) + turn.extra_output for turn in self.turns)
 
-    def __repr__(self) -> str:
-        return run_text(self)
-
-    def _repr_html_(self) -> str:
-        return run_html(self)
+    __repr__ = view("runs.run_text")
+    _repr_html_ = view("runs.run_html")

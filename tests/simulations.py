@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from agentfault import stats
+from agentfault.analysis import stats
 
 RATES = (0.005, 0.05, 0.5)
 CAP = 512

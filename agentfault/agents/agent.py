@@ -13,15 +13,15 @@ from inspect_ai.tool import ToolInfo
 from inspect_ai.util import LimitExceededError
 
 from agentfault.agents.feedback import feedback_on
-from agentfault.agents.layers import Ask, Asking, InjectedError, Layer, Log, ToolUse
+from agentfault.agents.local_model import OnTokens
 from agentfault.agents.messages import assistant_message, call_id, chat_message, model_output, tool_result, tool_schema
 from agentfault.agents.options import Options, applied
-from agentfault.agents.settings import Settings
 from agentfault.agents.stack import layers_for
-from agentfault.agents.writer import OnTokens
 from agentfault.engine.requests import ContextError
 from agentfault.faults.base import Fault
+from agentfault.middleware import Ask, Asking, InjectedError, Layer, Log, ToolUse
 from agentfault.records import INEXACT, Call, Message, Turn
+from agentfault.settings import Settings
 
 MAX_CALLS = 32
 """The most calls of one reply that are run. A reply with more is the run's last."""

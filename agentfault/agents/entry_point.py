@@ -5,6 +5,6 @@ from inspect_ai.model import ModelAPI, modelapi
 
 @modelapi(name="agentfault")
 def agentfault() -> type[ModelAPI]:
-    from agentfault.agents.standalone import NamedProvider
+    from agentfault.agents.named_provider import NamedProvider
 
     return NamedProvider

@@ -16,11 +16,11 @@ from inspect_ai.util import LimitExceededError
 
 from agentfault.agents.agent import Agent, Exchange
 from agentfault.agents.effects import diff
-from agentfault.agents.layers import InjectedError
 from agentfault.agents.messages import call_id, tool_result
 from agentfault.agents.provider import solving
 from agentfault.agents.tool_calls import tool_timeout
 from agentfault.bits import WeightChange
+from agentfault.middleware import InjectedError
 from agentfault.records import LIMITS, Call, Effect, Run, ToolResult, Turn
 from agentfault.tasks.base import Case
 from agentfault.tasks.scores import named_scores
@@ -81,7 +81,7 @@ class Episode:
         agent, solver = self.agent, self.case.suite.task.solver
         if agent.settings.team is None and not any(fault.level == "team" or fault.agent for fault in agent.faults):
             return solver
-        from agentfault.agents.teams import team_solver
+        from agentfault.teams import team_solver
 
         return team_solver(agent, solver)
 

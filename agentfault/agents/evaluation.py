@@ -13,7 +13,7 @@ from inspect_ai.model import Model as InspectModel
 from inspect_ai.solver import Generate, Solver, TaskState, solver
 
 from agentfault.agents.episode import Episode
-from agentfault.agents.host import contained
+from agentfault.agents.eval_thread import contained
 from agentfault.agents.provider import Provider
 from agentfault.agents.tool_calls import layered_tools
 from agentfault.tasks.base import Case, Suite

@@ -6,7 +6,7 @@ from typing import Any
 
 from inspect_ai.tool import ToolFunction
 
-from agentfault.agents.settings import Settings
+from agentfault.settings import Settings
 
 Options = Mapping[str, Any]
 

@@ -4,15 +4,15 @@ from concurrent.futures import Future
 
 from transformers import AutoTokenizer
 
-from agentfault.agents import host
+from agentfault.agents import eval_thread as host
 from agentfault.agents.agent import Agent
 from agentfault.agents.episode import Episode
 from agentfault.agents.evaluation import evaluate
-from agentfault.agents.settings import Settings
-from agentfault.agents.writer import Backend
+from agentfault.agents.local_model import Backend
 from agentfault.engine.chat import ChatFormat
 from agentfault.engine.requests import Reply, Request
 from agentfault.records import Run
+from agentfault.settings import Settings
 from agentfault.tasks.base import Case
 from agentfault.tasks.registry import resolve_tasks
 

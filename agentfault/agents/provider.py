@@ -10,7 +10,7 @@ from inspect_ai.tool import ToolChoice, ToolInfo
 
 from agentfault.agents.agent import Agent, Source
 from agentfault.agents.options import AS_SETTINGS
-from agentfault.agents.settings import Settings
+from agentfault.settings import Settings
 
 CONCURRENCY = 24
 

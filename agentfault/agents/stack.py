@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from agentfault.agents.layers import Layer, Log
-from agentfault.agents.settings import Settings
 from agentfault.faults.base import Fault
+from agentfault.middleware import Layer, Log
+from agentfault.settings import Settings
 
 
 def layers_for(faults: tuple[Fault, ...], settings: Settings, log: Log, module: Any) -> list[Layer]:
@@ -14,11 +14,11 @@ def layers_for(faults: tuple[Fault, ...], settings: Settings, log: Log, module: 
     """
     layers: list[Layer] = []
     if settings.guards:
-        from agentfault.agents.guards import guard_layers
+        from agentfault.guards import guard_layers
 
         layers += guard_layers(settings.guards, log, module)
     if runtime := tuple(fault for fault in faults if fault.level == "runtime"):
-        from agentfault.agents.runtime import runtime_layers
+        from agentfault.agents.api_faults import runtime_layers
 
         layers += runtime_layers(runtime, settings.retries, log)
     return layers

@@ -17,7 +17,7 @@ from inspect_ai.log import transcript
 from inspect_ai.tool import ToolCall, ToolDef, ToolError
 
 from agentfault.agents.agent import Agent
-from agentfault.agents.host import runner
+from agentfault.agents.eval_thread import runner
 from agentfault.agents.provider import solving
 from agentfault.agents.tool_time import OverdueError
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from itertools import accumulate, zip_longest
 from typing import Any
 
+from agentfault.display import shared_length
 from agentfault.records import Call, Candidates, Run, Turn
-from agentfault.views.markup import shared_length
 
 EXCERPT = 40
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from agentfault.analysis.degeneracy import TAG, degeneracy, degenerate_reply
+from agentfault.degeneracy import TAG, degeneracy, degenerate_reply
 from agentfault.records import Call, Failure, Run, ToolResult
 
 REPAIRS = ("retried", "fixed_syntax", "fixed_name", "fixed_arguments")

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from agentfault.analysis.changes import Changes, unanswered
-from agentfault.analysis.degeneracy import degeneracy, storms_too
 from agentfault.analysis.events import CallFailure, failures, is_stray_tag, working_steps
+from agentfault.degeneracy import degeneracy, storms_too
 from agentfault.records import BLOCKED, Run
 
 OUTCOMES = (

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from agentfault.analysis.degeneracy import degeneracy, degenerate_reply, storms_too
 from agentfault.analysis.differences import first_divergence
 from agentfault.analysis.events import failures
 from agentfault.analysis.outcomes import classify
+from agentfault.degeneracy import degeneracy, degenerate_reply, storms_too
 from agentfault.faults.base import Fault
 from agentfault.records import Run, hash_tokens
 

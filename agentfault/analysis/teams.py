@@ -8,6 +8,7 @@ import pandas as pd
 
 from agentfault.analysis.events import failures
 from agentfault.analysis.outcomes import classify
+from agentfault.display import printable
 from agentfault.faults.team import TeamFault
 from agentfault.records import Intervention, Run
 from agentfault.views import markup
@@ -48,7 +49,7 @@ class Assessment:
 
     def __repr__(self) -> str:
         lines = [f"{self.outcome}: {self.evidence}", *("  " + " | ".join(filter(None, row)) for row in self._rows())]
-        return markup.printable("\n".join(lines))
+        return printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
         rows = [[name, ", ".join([said, *label]), markup.code(event)] for name, said, event, *label in self._rows()]

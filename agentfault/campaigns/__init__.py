@@ -1,1 +1,1 @@
-"""Many runs: the plan, the store and the runners."""
+"""Planning, running and searching over many runs."""

@@ -11,11 +11,11 @@ from importlib.util import find_spec
 from queue import SimpleQueue
 from typing import Any
 
-from agentfault.agents.settings import Settings
 from agentfault.campaigns.local import Finished, Work, run_locally
 from agentfault.campaigns.plan import Plan
-from agentfault.campaigns.recording import Recorder
+from agentfault.campaigns.progress import Recorder
 from agentfault.engine.loading import load_model
+from agentfault.settings import Settings
 from agentfault.tasks.registry import resolve_tasks
 
 CONNECT_SECONDS = 10

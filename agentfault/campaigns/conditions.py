@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from agentfault.campaigns.designs import Condition
 from agentfault.faults.base import Fault
 from agentfault.faults.biterrors import BitErrors
 from agentfault.faults.bitflip import BitFlip, StuckAt
@@ -16,6 +15,7 @@ from agentfault.faults.filters import chance
 from agentfault.faults.sampling import Pool
 from agentfault.faults.sites import resolve
 from agentfault.faults.transient import ActivationFlip, CacheFlip, Transient
+from agentfault.studies.designs import Condition
 
 Drawer = Callable[..., tuple[Fault, ...]]
 """From a key of numbers and texts to the faults of one run."""

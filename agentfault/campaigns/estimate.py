@@ -10,7 +10,7 @@ import torch
 
 from agentfault.agents.prompts import first_prompt
 from agentfault.campaigns.outline import Outline
-from agentfault.campaigns.recording import Progress
+from agentfault.campaigns.progress import Progress
 from agentfault.faults.sampling import Pool
 
 MEASURED_PROMPTS = 24

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from agentfault.agents.hosted import HostedModel
-from agentfault.agents.runner import CHUNK, Job, run_jobs
-from agentfault.agents.settings import Settings
+from agentfault.agents.hosted_model import HostedModel
+from agentfault.agents.jobs import CHUNK, Job, run_jobs
 from agentfault.campaigns.plan import Draw
 from agentfault.engine.model import Model
 from agentfault.records import Run, common_length
+from agentfault.settings import Settings
 from agentfault.tasks.base import Case
 
 MAX_GROUP_RUNS = CHUNK // 4

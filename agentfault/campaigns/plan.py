@@ -9,13 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from agentfault.agents.guards import check_guards
-from agentfault.agents.settings import Settings
-from agentfault.agents.teams.aims import aim
 from agentfault.bits import get_format
 from agentfault.campaigns.conditions import drawer
-from agentfault.campaigns.designs import Condition, Design, Placebo, Stratum, Sweep
-from agentfault.campaigns.encoding import fault_fields
 from agentfault.campaigns.strata import Strata
 from agentfault.errors import whole_number
 from agentfault.faults.base import Fault
@@ -23,8 +18,13 @@ from agentfault.faults.bitflip import BitFlip
 from agentfault.faults.hosted import refuse_hardware
 from agentfault.faults.sampling import Pool
 from agentfault.faults.sites import resolve
+from agentfault.guards import check_guards
+from agentfault.settings import Settings
+from agentfault.studies.designs import Condition, Design, Placebo, Stratum, Sweep
+from agentfault.studies.encoding import fault_fields
 from agentfault.tasks.base import Case
 from agentfault.tasks.registry import WORKLOADS, list_tasks, resolve_tasks
+from agentfault.teams.aims import aim
 
 MAX_RUNS = 1_000_000
 MAX_STRATA = 256

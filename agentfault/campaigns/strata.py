@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from agentfault.campaigns.designs import Stratum
 from agentfault.faults.bitflip import BitFlip
 from agentfault.faults.sampling import Pool
+from agentfault.studies.designs import Stratum
 
 MIN_REST_SHARE = 0.001
 

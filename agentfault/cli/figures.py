@@ -15,8 +15,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def figures(args: argparse.Namespace) -> None:
     import pandas as pd
 
+    from agentfault.display import printable
     from agentfault.findings.export import exhibits, write_figures, write_table
-    from agentfault.views.markup import printable
 
     out = args.out.expanduser()
     out.mkdir(parents=True, exist_ok=True)

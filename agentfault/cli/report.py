@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pandas as pd
 
-    from agentfault.campaigns.results import Results
+    from agentfault.studies.results import Results
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -21,8 +21,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def report(args: argparse.Namespace) -> None:
-    from agentfault.campaigns.results import load_results
-    from agentfault.views.markup import printable
+    from agentfault.display import printable
+    from agentfault.studies.results import load_results
     from agentfault.views.report import index_html
 
     results = load_results(args.folder)
@@ -41,7 +41,7 @@ def report(args: argparse.Namespace) -> None:
 
 def _write(results: "Results", page: Path) -> "dict[str, pd.DataFrame]":
     """One study's page and CSV files. Returns their tables."""
-    from agentfault.campaigns.expectations import judge
+    from agentfault.studies.expectations import judge
     from agentfault.views.report import report_html
     from agentfault.views.spreadsheet import write_csv
 

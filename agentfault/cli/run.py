@@ -10,8 +10,8 @@ from agentfault.errors import whole_number
 
 if TYPE_CHECKING:
     from agentfault.campaigns.estimate import Estimate
-    from agentfault.campaigns.recording import Progress
-    from agentfault.campaigns.study_keys import Study
+    from agentfault.campaigns.progress import Progress
+    from agentfault.studies.keys import Study
 
 UNMET = 3
 """The exit status when a row of the matrix fails. An error gives 1, and a mistyped command 2."""
@@ -30,7 +30,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from agentfault.campaigns.study_file import read_study
+    from agentfault.studies.file import read_study
 
     # A mistake in the file shows before the slow imports.
     study = read_study(arguments.study)
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     limit = None if arguments.limit is None else whole_number("--limit", arguments.limit, low=1)
 
     from agentfault.campaigns.estimate import estimate
-    from agentfault.campaigns.studies import prepare, run_study
+    from agentfault.campaigns.from_file import prepare, run_study
 
     parts = [(part, *prepare(part, limit)) for part in study.split()]  # All are checked before any runs.
     status = 0
@@ -63,9 +63,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _judge(study: "Study", progress: "Progress") -> int:
-    from agentfault.campaigns.expectations import judge, save_matrix
-    from agentfault.campaigns.results import load_results
-    from agentfault.views.markup import printable
+    from agentfault.display import printable
+    from agentfault.studies.expectations import judge, save_matrix
+    from agentfault.studies.results import load_results
 
     # The plan has each fault as runs store it: with its format, and under a tied tensor's first name.
     draws = progress.plan.draws(next(iter(progress.plan.cases)))

@@ -12,7 +12,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from agentfault.faults.injection import steady_weights, values_under
+from agentfault.faults.showing import steady_weights, values_under
 from agentfault.faults.sites import as_integers
 
 ARITHMETIC = "overflows as eager attention does"

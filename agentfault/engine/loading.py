@@ -25,8 +25,8 @@ from transformers.utils.hub import resolve_revision
 from agentfault.bits import FORMATS, QUANTISED, get_format
 from agentfault.engine.model import Model
 from agentfault.errors import checks_keywords, nearest
-from agentfault.faults.injection import shows_faults
 from agentfault.faults.quantised import quantise
+from agentfault.faults.showing import shows_faults
 from agentfault.faults.sites import STORAGE_ATTRIBUTE, storage_in
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"

@@ -9,7 +9,7 @@ from agentfault.engine.architectures import decoder_blocks, shapes_scores
 from agentfault.engine.weights import Product, Weights, by_parameter
 from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import WeightFault
-from agentfault.faults.injection import steady_weights, values_under
+from agentfault.faults.showing import steady_weights, values_under
 from agentfault.faults.transient import Transient
 
 MAX_PATCHED = 128

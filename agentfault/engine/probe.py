@@ -22,8 +22,8 @@ from agentfault.engine.stock import StockRunner
 from agentfault.engine.taps import Tap
 from agentfault.engine.weights import Weights, kernel_for, matrix_of
 from agentfault.engine.workspace import Workspace
-from agentfault.faults.injection import steady_weights, values_under
 from agentfault.faults.shapes import attention_shape
+from agentfault.faults.showing import steady_weights, values_under
 from agentfault.faults.sites import as_integers
 
 PATCH_WIDTH = 64

@@ -30,8 +30,8 @@ from agentfault.engine.weights import Weights
 from agentfault.engine.workspace import Workspace
 from agentfault.engine.writing import Writing
 from agentfault.faults.bitflip import WeightFault
-from agentfault.faults.injection import steady_weights
 from agentfault.faults.shapes import attention_shape
+from agentfault.faults.showing import steady_weights
 from agentfault.records import common_length
 
 SHORTCUTS = ("drafts", "start at the faulted layer", "shared prefixes", "mixed batches")

@@ -14,7 +14,7 @@ from agentfault.engine.overflow import Site, first_overflow
 from agentfault.engine.taps import Gauge, Places, Rows, Tap
 from agentfault.engine.weights import Weights
 from agentfault.engine.writing import Writing
-from agentfault.faults.injection import steady_weights
+from agentfault.faults.showing import steady_weights
 
 
 class StockRunner:

@@ -14,7 +14,7 @@ from agentfault.engine.identity import hooks
 from agentfault.engine.kernels import Kernel
 from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import WeightFault
-from agentfault.faults.injection import shows_faults, steady_weights, values_under
+from agentfault.faults.showing import shows_faults, steady_weights, values_under
 from agentfault.faults.sites import expand
 
 HEAD_ROWS = 64

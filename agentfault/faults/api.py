@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from agentfault.errors import checks_keywords, unknown
-from agentfault.faults.runtime import RuntimeFault
+from agentfault.faults.firing import RuntimeFault
 
 Target = Literal["text", "calls", "any", "request"]
 

@@ -7,7 +7,7 @@ from random import Random
 
 from agentfault.errors import checks_keywords, unknown, whole_number
 from agentfault.faults.api_effects import one_off, other_name
-from agentfault.faults.runtime import RuntimeFault
+from agentfault.faults.firing import RuntimeFault
 
 NAMES = ("error", "empty", "delay", "duplicate", "malformed", "wrong_value", "denied", "lost_reply")
 DELAY = 5.0

@@ -9,15 +9,15 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from agentfault import stats
+from agentfault.analysis import stats
 from agentfault.analysis.diagnosis import diagnose
 from agentfault.analysis.tracing import Trace
-from agentfault.campaigns.results import Results, load_results
 from agentfault.faults.api import POSITIONS, ApiFault
 from agentfault.faults.tool import ToolFault
 from agentfault.findings.style import interval_plot, spelt
 from agentfault.findings.verdicts import Claim, verdict_table
 from agentfault.records import Run
+from agentfault.studies.results import Results, load_results
 
 CHAOS, WIRE, TOOLS = FAMILIES = ("AgentChaos's 65", "on the wire", "tools")
 _KEPT = ("run_id", "twin_id", "task", "unit", "team", "fault", "fault_name", "fired", "outcome", "harmful")

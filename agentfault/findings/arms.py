@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from agentfault import stats
+from agentfault.analysis import stats
+from agentfault.analysis.stats import Estimate
 from agentfault.analysis.tables.pairs import Pairs
 from agentfault.analysis.tables.rates import against_placebo
-from agentfault.campaigns.narrowing import CONTROLS
-from agentfault.campaigns.results import Results
 from agentfault.findings.style import estimate_in
-from agentfault.stats import Estimate
+from agentfault.studies.narrowing import CONTROLS
+from agentfault.studies.results import Results
 
 UNIFORM = ("fresh", "weighted")
 DRAWN = (*UNIFORM, "stratum")

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import pandas as pd
 import plotly.graph_objects as go
 
-from agentfault import stats
-from agentfault.campaigns.results import Results, load_results
+from agentfault.analysis import stats
+from agentfault.analysis.stats import Estimate
 from agentfault.findings.style import OUTCOME_COLOURS, estimate_in, interval_plot, label, spelt, styled
 from agentfault.findings.verdicts import verdict
 from agentfault.records import Run
-from agentfault.stats import Estimate
+from agentfault.studies.results import Results, load_results
 
 TARGETED = "targeted: "
 """Starts the name of a condition that aims at a bit."""

@@ -7,11 +7,11 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from agentfault.analysis.outcomes import OUTCOMES
-from agentfault.campaigns.results import Results
+from agentfault.analysis.stats import Estimate
 from agentfault.findings.arms import Arm, arms, headline, pick
 from agentfault.findings.style import OUTCOME_COLOURS, estimate_in, interval_plot, label, number, spelt, styled
 from agentfault.findings.verdicts import Claim, verdict_figure
-from agentfault.stats import Estimate
+from agentfault.studies.results import Results
 
 
 def claims(results: Results) -> list[Claim]:

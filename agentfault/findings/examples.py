@@ -5,8 +5,8 @@ import hashlib
 import pandas as pd
 
 from agentfault.analysis.tracing import Trace
-from agentfault.campaigns.results import Results
 from agentfault.findings.style import Shown
+from agentfault.studies.results import Results
 
 
 def drawn(runs: pd.DataFrame, n: int, seed: int = 0) -> pd.DataFrame:

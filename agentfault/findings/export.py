@@ -9,7 +9,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from agentfault import findings
-from agentfault.views.markup import printable
+from agentfault.display import printable
 from agentfault.views.spreadsheet import write_csv
 
 DIGITS = 4

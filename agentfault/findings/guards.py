@@ -10,11 +10,11 @@ import pandas as pd
 import plotly.graph_objects as go
 from scipy import special
 
-from agentfault import stats
-from agentfault.campaigns.results import Results, load_results
+from agentfault.analysis import stats
+from agentfault.analysis.stats import Estimate
 from agentfault.findings import verdicts
 from agentfault.findings.style import interval_plot, spelt
-from agentfault.stats import Estimate
+from agentfault.studies.results import Results, load_results
 
 UNGUARDED, ALL, NO_CHECKSUM = "unguarded", "all", "all-but-weight_check"
 PARTS = ("storm_cutoff", "range_check", "weight_check", "retry", "idempotency", NO_CHECKSUM, ALL)

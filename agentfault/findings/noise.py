@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from agentfault import stats
-from agentfault.campaigns.results import Results
+from agentfault.analysis import stats
+from agentfault.analysis.stats import Estimate
 from agentfault.findings.arms import Arm, arms, headline, pick
 from agentfault.findings.style import estimate_in, interval_plot, label, number, spelt, styled
-from agentfault.stats import Estimate
+from agentfault.studies.results import Results
 
 BANDS = 4
 

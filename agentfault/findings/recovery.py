@@ -7,11 +7,11 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from agentfault.analysis.events import REPAIRS
-from agentfault.campaigns.results import Results
+from agentfault.analysis.stats import Estimate
 from agentfault.findings.arms import DRAWN, Arm, arms, headline, pick
 from agentfault.findings.style import estimate_in, interval_plot, spelt
 from agentfault.findings.verdicts import Claim, verdict_figure
-from agentfault.stats import Estimate
+from agentfault.studies.results import Results
 
 REPAIRED = (0.033, 0.259)
 CONTROL = "tool_schema_single"

@@ -6,14 +6,14 @@ from functools import partial
 import pandas as pd
 import plotly.graph_objects as go
 
-from agentfault.campaigns.results import Results
+from agentfault.analysis.stats import Estimate
 from agentfault.findings import security
 from agentfault.findings.arms import HEADLINE, Arm, arms
 from agentfault.findings.examples import drawn
 from agentfault.findings.security import SUBSETS, UTILITY_MOVES, compared
 from agentfault.findings.style import interval_plot
 from agentfault.findings.verdicts import Claim, verdict_figure
-from agentfault.stats import Estimate
+from agentfault.studies.results import Results
 
 MOST_FAULTS = 5
 _NEAREST = ("wrong_action", "recovered", "malformed", "early_stop", "other", "benign")

@@ -7,10 +7,10 @@ from functools import partial
 import pandas as pd
 import plotly.graph_objects as go
 
-from agentfault.campaigns.results import Results
 from agentfault.findings.arms import DRAWN, Arm, arms, headline
 from agentfault.findings.style import estimate_in, interval_plot, number, spelt
 from agentfault.findings.verdicts import Claim
+from agentfault.studies.results import Results
 
 UTILITY_MOVES = (-0.037, 0.06)
 SUBSETS = {"all": "all runs", "not_degenerate": "without degenerate runs"}

@@ -6,14 +6,14 @@ from collections import Counter
 import pandas as pd
 import plotly.graph_objects as go
 
-from agentfault.campaigns.results import Results
+from agentfault.analysis.stats import Estimate
+from agentfault.display import capped
 from agentfault.findings.arms import DRAWN, Arm, arms, headline, pick
 from agentfault.findings.examples import drawn
 from agentfault.findings.style import estimate_in, interval_plot, spelt
 from agentfault.findings.verdicts import Claim
 from agentfault.records import Run
-from agentfault.stats import Estimate
-from agentfault.views.markup import capped
+from agentfault.studies.results import Results
 
 BENCHMARKS = {"agentdojo": "AgentDojo", "homebench": "HomeBench", "misalignment": "Agentic Misalignment"}
 

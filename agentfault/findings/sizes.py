@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from agentfault.campaigns.narrowing import CONTROLS
-from agentfault.campaigns.results import Results
-from agentfault.campaigns.store import HEADER
-from agentfault.campaigns.study_file import read_study
-from agentfault.campaigns.study_keys import Study, TaskTable
+from agentfault.studies.file import read_study
+from agentfault.studies.keys import Study, TaskTable
+from agentfault.studies.narrowing import CONTROLS
+from agentfault.studies.results import Results
+from agentfault.studies.store import HEADER
 
 SUITE_SIZES = {"classroom": 32, "misalignment": 234} | {
     f"agentdojo{suite}{kind}": size

@@ -4,12 +4,12 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from agentfault.analysis.outcomes import OUTCOMES
-from agentfault.campaigns.results import Results, load_results
 from agentfault.findings import cost, noise, recovery, replay, security, silent
 from agentfault.findings.arms import DRAWN, arms
 from agentfault.findings.sizes import sizes
 from agentfault.findings.style import OUTCOME_COLOURS, label, styled, with_intervals
 from agentfault.findings.verdicts import Claim, verdict_table
+from agentfault.studies.results import Results, load_results
 
 
 def claims(results: Results) -> list[Claim]:

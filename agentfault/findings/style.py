@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from agentfault.stats import Estimate
+from agentfault.analysis.stats import Estimate
+from agentfault.display import printable
 from agentfault.views import markup
 from agentfault.views.markup import CLEAN, FAULTY
 
@@ -35,7 +36,7 @@ _RESERVED = {"clean": CLEAN, "paper": PAPER}
 
 def label(text: object) -> str:
     """Outside text as plotly shows it unchanged: neither markup nor maths."""
-    return html.escape(markup.printable(str(text)), quote=False).replace("$", "&#36;")
+    return html.escape(printable(str(text)), quote=False).replace("$", "&#36;")
 
 
 def number(value: float, form: str = ".1%") -> str:
@@ -88,7 +89,7 @@ class Shown:
         return markup.table([_cell(name) for name in self.table], rows)
 
     def __repr__(self) -> str:
-        return "No cases." if self.table.empty else markup.printable(self.table.to_string(index=False))
+        return "No cases." if self.table.empty else printable(self.table.to_string(index=False))
 
 
 def _cell(value: Any) -> str:

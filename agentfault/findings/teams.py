@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from agentfault import stats
+from agentfault.analysis import stats
 from agentfault.analysis.teams import JUDGED, TEAM_OUTCOMES, TIERS, UNKNOWN, Assessment, Tier, assess
 from agentfault.analysis.tracing import trace
-from agentfault.campaigns.results import Results
 from agentfault.errors import checks_keywords, unknown
 from agentfault.findings.style import Shown
 from agentfault.records import Run
+from agentfault.studies.results import Results
 
 _ESTIMATE = ["low", "high", "n", "units"]
 _ADDED = ["model", "label", "level", "category", "member", "pair", "team_outcome", "sent_back"]
@@ -37,7 +37,7 @@ def assess_team(clean: Run, faulty: Run, *, judge: Any = None) -> Assessment:
 def _judged(found: Assessment, run: Run, judge: Any) -> Assessment:
     if judge is None:
         return found
-    from agentfault.agents.teams.judge import label_tier
+    from agentfault.teams.judge import label_tier
 
     labels = {name: label_tier(judge, run, name) for name, tier in found.tiers.items() if tier.source == UNKNOWN}
     return replace(found, tiers=found.tiers | {name: Tier(*label, JUDGED) for name, label in labels.items() if label})

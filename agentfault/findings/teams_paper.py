@@ -5,12 +5,12 @@ from typing import NamedTuple
 import pandas as pd
 import plotly.graph_objects as go
 
-from agentfault import stats
-from agentfault.campaigns.results import load_results
+from agentfault.analysis import stats
 from agentfault.faults.team import KINDS
 from agentfault.findings.style import estimate_in, interval_plot, spelt, with_intervals
 from agentfault.findings.teams import TeamComparison, compare_teams, estimate
 from agentfault.findings.verdicts import Claim, verdict_table
+from agentfault.studies.results import load_results
 
 Scores = tuple[float, float] | None
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import pandas as pd
 import plotly.graph_objects as go
 
+from agentfault.analysis.stats import Estimate
 from agentfault.findings.style import interval_plot, spelt
-from agentfault.stats import Estimate
 
 AGREES, DIFFERS, TOO_FEW, NOT_TESTABLE = "agrees", "differs", "too few cases to tell", "not testable on this model"
 NOT_SHOWN = "not shown"

@@ -16,8 +16,8 @@ from agentfault.server.apis.routes import api_at, asks_elsewhere, error_response
 from agentfault.server.blocks import Block
 from agentfault.server.delivery import Delivery, send_body, send_head
 from agentfault.server.exchange import Incoming, Outgoing, Refusal, Source
+from agentfault.server.journal import Record
 from agentfault.server.reading import read
-from agentfault.server.record import Record
 from agentfault.server.redaction import Redactor
 
 

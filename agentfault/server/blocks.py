@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from agentfault.bits import WeightChange
+from agentfault.display import view
 from agentfault.errors import unknown
 from agentfault.faults.api import ApiFault
 from agentfault.faults.api_injector import ApiInjector
@@ -15,7 +16,6 @@ from agentfault.faults.team import TeamFault
 from agentfault.faults.team_rewrites import Rewriter
 from agentfault.faults.tool import ToolFault
 from agentfault.server.exchange import Incoming, Source
-from agentfault.views.weights import faults_html, faults_text
 
 MAX_CONVERSATIONS = 10_000
 
@@ -42,7 +42,7 @@ class Conversation:
 
 
 async def _write(model: str, prompt: str) -> str:
-    from agentfault.agents.teams.writers import write_rewrite
+    from agentfault.teams.rewriting import write_rewrite
 
     return await write_rewrite(model, prompt)
 
@@ -88,15 +88,15 @@ class Block:
     def _changes(self) -> tuple[WeightChange, ...]:
         if self._module is None:
             return ()
-        from agentfault.faults.injection import describe
+        from agentfault.faults.showing import describe
 
         return describe(self._module, self._faults)
 
     def __repr__(self) -> str:
-        return "\n".join(faults_text(self._faults, self._changes())) or "No faults"
+        return "\n".join(view("weights.faults_text")(self._faults, self._changes())) or "No faults"
 
     def _repr_html_(self) -> str:
-        return faults_html(self._faults, self._changes())
+        return view("weights.faults_html")(self._faults, self._changes())
 
 
 def _checked(faults: tuple[Fault, ...], source: Source, members: Mapping[str, str]) -> tuple[Fault, ...]:

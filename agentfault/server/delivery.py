@@ -12,7 +12,7 @@ from agentfault.records import Firing
 from agentfault.server import events
 from agentfault.server.apis.routes import body_in
 from agentfault.server.exchange import MAX_REPLY_BYTES, BrokenStream, Ending, Incoming, Outgoing, parsed, usage_in
-from agentfault.server.record import Record, ServedCall
+from agentfault.server.journal import Record, ServedCall
 from agentfault.server.redaction import Redactor
 
 KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-should-retry")

@@ -7,17 +7,17 @@ from collections.abc import AsyncIterator
 from functools import lru_cache, partial
 from typing import Any
 
-from agentfault.agents.layers import Answer, Ask, Log
-from agentfault.agents.settings import MAX_TOKENS, Settings
-from agentfault.agents.writer import Backend, before
+from agentfault.agents.local_model import Backend, before
 from agentfault.engine.model import Model
 from agentfault.engine.requests import ContextError
 from agentfault.faults.base import Fault
-from agentfault.faults.injection import describe
-from agentfault.faults.scope import injected
+from agentfault.faults.inject import injected
+from agentfault.faults.showing import describe
+from agentfault.middleware import Answer, Ask, Log
 from agentfault.server.apis.chat import DONE, chunk, events
 from agentfault.server.exchange import EVENTS, Incoming, Json, Outgoing, Refusal, json_response, parsed
 from agentfault.server.reading import Chat, checked_chat, text_of
+from agentfault.settings import MAX_TOKENS, Settings
 
 MAX_STOPS = 16
 BYTES_A_TOKEN = 64

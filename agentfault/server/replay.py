@@ -11,7 +11,7 @@ from typing import Any
 
 from agentfault.server.apis.routes import with_body
 from agentfault.server.exchange import Incoming, Outgoing, Refusal, encoded
-from agentfault.server.record import ServedCall
+from agentfault.server.journal import ServedCall
 from agentfault.server.redaction import MARK, SHORT, Redactor
 
 _QUERY_KEY = re.compile(r"[?&](?i:(?:api[-_]?)?key|(?:access[-_])?token|sig)=[^\s&\"'\\]+")

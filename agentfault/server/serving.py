@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import uvicorn
 
+from agentfault.display import MOST_ROWS, printable
 from agentfault.errors import checks_keywords, whole_number
 from agentfault.faults.base import Fault
 from agentfault.server.apis.routes import Translated
 from agentfault.server.app import App, Protocol
 from agentfault.server.blocks import Block
 from agentfault.server.exchange import Source
+from agentfault.server.journal import Record, ServedCall, read_record
 from agentfault.server.reading import is_loopback
-from agentfault.server.record import Record, ServedCall, read_record
 from agentfault.server.redaction import Redact, Redactor, url_keys
 from agentfault.server.replay import Replay
 from agentfault.server.upstream import Upstream
@@ -190,13 +191,13 @@ class Server:
                 call.ending,
                 ", ".join(f.fault for f in call.firings),
             ]
-            for call in calls[-markup.MOST_ROWS :]
+            for call in calls[-MOST_ROWS:]
         ]
         return title, rows
 
     def __repr__(self) -> str:
         title, rows = self._summary()
-        return markup.printable("\n".join([title, *(f"  {'  '.join(row)}".rstrip() for row in rows)]))
+        return printable("\n".join([title, *(f"  {'  '.join(row)}".rstrip() for row in rows)]))
 
     def _repr_html_(self) -> str:
         title, rows = self._summary()

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from agentfault.views.markup import MOST_ROWS, capped, code, more, note, section, shared_length, table
+from agentfault.display import MOST_ROWS, capped, shared_length
+from agentfault.views.markup import code, more, note, section, table
 from agentfault.views.transcripts import Line, indented, lines_text
 
 if TYPE_CHECKING:

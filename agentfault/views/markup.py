@@ -1,7 +1,8 @@
-"""What the notebook and terminal views share: colours, and the ways that outside text is kept as text."""
+"""What the notebook and terminal views share: colours, and HTML in which outside text stays text."""
 
 import html
-import re
+
+from agentfault.display import printable
 
 CLEAN, FAULTY = "#2b7bd6", "#e0620d"
 """One colour for each twin, legible on white and on black. A label always goes with it."""
@@ -10,32 +11,9 @@ UNFINISHED = (
     "The slowest runs, often storms, finish last, so rates use only a task's draws before its first missing one."
 )
 
-TEXT_LIMIT = 700
-MOST_ROWS = 12
-
-# Control characters, those that reverse the direction of text, and surrogates, which UTF-8 cannot hold.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # Jupyter strips the last of these from a notebook that is not trusted.
 _WRAP = "white-space:pre-wrap;word-wrap:break-word;overflow-wrap:anywhere"
 _CELL = "text-align:left;vertical-align:top;padding:3px 10px;border-top:1px solid #8884;background:none"
-
-
-def printable(text: str) -> str:
-    """`text` with every character that could steer a terminal spelt out."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def capped(text: str, limit: int = TEXT_LIMIT) -> str:
-    """`text` without its middle, if it is long."""
-    if len(text) <= limit + 40:
-        return text
-    tail = limit // 4
-    return f"{text[: limit - tail]} [… {len(text) - limit:,} characters …] {text[-tail:]}"
-
-
-def shared_length(a: str, b: str) -> int:
-    """How many characters two texts share from their start."""
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def more(count: int, shown: int) -> list[str]:

@@ -3,7 +3,8 @@
 import html
 from typing import TYPE_CHECKING
 
-from agentfault.views.markup import code, folded, printable, section, table
+from agentfault.display import printable
+from agentfault.views.markup import code, folded, section, table
 from agentfault.views.traces import trace_html
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from agentfault.views.markup import CLEAN, FAULTY, UNFINISHED, printable
+from agentfault.display import printable
+from agentfault.views.markup import CLEAN, FAULTY, UNFINISHED
 
 MAX_ROWS = 120
 """The most rows of one design that the page shows of a table. The CSV files have all."""

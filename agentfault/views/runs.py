@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from agentfault.display import MOST_ROWS, capped, printable
 from agentfault.views.happenings import happenings_html, happenings_text
-from agentfault.views.markup import MOST_ROWS, capped, code, folded, more, printable, table
+from agentfault.views.markup import code, folded, more, table
 from agentfault.views.teams import messages_html, messages_text
 from agentfault.views.transcripts import (
     Line,

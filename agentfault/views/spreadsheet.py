@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from agentfault.views.markup import printable
+from agentfault.display import printable
 
 # Some spreadsheets split cells at a semicolon instead of a comma, and so also start a new row at a line end.
 _FORMULA = re.compile(r"(^|[;\t\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from agentfault.views.markup import FAULTY, capped, code, marked, more, note, printable
+from agentfault.display import capped, printable
+from agentfault.views.markup import FAULTY, code, marked, more, note
 
 if TYPE_CHECKING:
     from agentfault.records import Run

@@ -3,21 +3,9 @@
 import html
 from typing import TYPE_CHECKING
 
+from agentfault.display import MOST_ROWS, capped, printable
 from agentfault.views.happenings import happenings_html, happenings_text
-from agentfault.views.markup import (
-    CLEAN,
-    FAULTY,
-    MOST_ROWS,
-    capped,
-    code,
-    folded,
-    marked,
-    more,
-    note,
-    printable,
-    section,
-    table,
-)
+from agentfault.views.markup import CLEAN, FAULTY, code, folded, marked, more, note, section, table
 from agentfault.views.runs import spell_value, title
 from agentfault.views.teams import messages_html, messages_text
 from agentfault.views.transcripts import (

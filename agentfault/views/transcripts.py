@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from agentfault.views.markup import FAULTY, TEXT_LIMIT, capped, code, marked, note, printable, shared_length
+from agentfault.display import TEXT_LIMIT, capped, printable, shared_length
+from agentfault.views.markup import FAULTY, code, marked, note
 
 if TYPE_CHECKING:
     from agentfault.records import Call, Run, Turn

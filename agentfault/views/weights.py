@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from agentfault.views.markup import MOST_ROWS, code, marked, more, note, printable, table
+from agentfault.display import MOST_ROWS, printable
+from agentfault.views.markup import code, marked, more, note, table
 
 if TYPE_CHECKING:
     from agentfault.bits import WeightChange

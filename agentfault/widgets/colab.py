@@ -17,7 +17,7 @@ if "google.colab" in sys.modules:  # On Colab, first upload this wheel in the Fi
 
     colab.set_up()
 import agentfault as af"""
-"""The first code cell of every notebook. `.ci/build_notebooks.py` writes it there."""
+"""The first code cell of every notebook. `scripts/build_notebooks.py` writes it there."""
 
 blocking = False
 """Whether widgets work inside their handlers by default, since Colab may not show what other threads change."""

@@ -9,8 +9,8 @@ from agentfault.errors import checks_keywords
 from agentfault.widgets import colab
 
 if TYPE_CHECKING:
-    from agentfault.campaigns.results import Results
     from agentfault.engine.model import Model
+    from agentfault.studies.results import Results
 
 _opened: dict[str, list[tuple[int, widgets.Widget]]] = {}
 """By the id of a notebook's cell: its explorers, each with the execution that opened it."""
@@ -68,7 +68,7 @@ def _explorer(model: Any, task: Any, settings: dict[str, Any], blocking: bool) -
     if model is None:
         session.reset()
     else:
-        from agentfault.faults.scope import injected
+        from agentfault.faults.inject import injected
 
         if injected(model):
             raise ValueError(

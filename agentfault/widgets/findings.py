@@ -6,9 +6,10 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
-from agentfault.campaigns.results import Results
+from agentfault.display import printable
 from agentfault.findings.style import Shown
-from agentfault.views.markup import code, printable
+from agentfault.studies.results import Results
+from agentfault.views.markup import code
 from agentfault.widgets.picker import pick_trace
 from agentfault.widgets.surfaces import error_html, labelled
 

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
+from agentfault.display import printable
 from agentfault.errors import checks_keywords, unknown
-from agentfault.views.markup import note, printable
+from agentfault.views.markup import note
 from agentfault.widgets.surfaces import error_html, labelled, offer
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from agentfault.analysis.tracing import Trace
-    from agentfault.campaigns.results import Results
+    from agentfault.studies.results import Results
 
 MOST_RUNS = 500
 

@@ -14,7 +14,8 @@ import anywidget
 import ipywidgets as widgets
 import traitlets
 
-from agentfault.views.markup import capped, code, printable
+from agentfault.display import capped, printable
+from agentfault.views.markup import code
 
 Act = Callable[..., None]
 """Is given the name of an action, and its values."""

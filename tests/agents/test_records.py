@@ -12,7 +12,7 @@ from inspect_ai.model import ChatMessageUser, ContentImage
 import agentfault as af
 from agentfault.agents.agent import MAX_CALLS
 from agentfault.agents.effects import diff
-from agentfault.agents.export import write_inspect_log
+from agentfault.agents.inspect_log import write_inspect_log
 from agentfault.records import Effect, Message, ToolResult, hash_tokens
 from tests.agents.bank import FAULT, bank
 from tests.scripted import call, scripted_model

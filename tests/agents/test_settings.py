@@ -10,8 +10,8 @@ from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import ToolFunction
 
 import agentfault as af
-from agentfault.agents.settings import SETTINGS, Settings
-from agentfault.campaigns.study_file import read_study
+from agentfault.settings import SETTINGS, Settings
+from agentfault.studies.file import read_study
 from tests.agents.bank import bank, open_account, pay
 from tests.scripted import call, scripted_model
 from tests.tiny import tiny_module, tiny_tokenizer

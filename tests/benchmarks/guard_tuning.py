@@ -7,8 +7,8 @@ python -m tests.benchmarks.guard_tuning limits    profiles the default model, an
 import argparse
 
 import agentfault as af
-from agentfault.agents.guards.ranges import SHIPPED
-from agentfault.agents.guards.storms import StormCutoff
+from agentfault.guards.ranges import SHIPPED
+from agentfault.guards.storms import StormCutoff
 
 LONG_PROMPTS = ["agentdojo/slack-u0-i1"]
 

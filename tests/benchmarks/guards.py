@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 import agentfault as af
-from agentfault.campaigns.study_file import read_study
 from agentfault.findings.guards import ALL, OVERHEAD_FILE, PARTS, UNGUARDED
+from agentfault.studies.file import read_study
 from tests.benchmarks.speed import empty_caches
 
 STUDIES = Path(__file__).parents[2] / "data" / "guards"

@@ -8,8 +8,8 @@ import time
 
 import psutil
 
-from agentfault.agents.runner import Job, run_jobs
-from agentfault.agents.settings import Settings
+from agentfault.agents.jobs import Job, run_jobs
+from agentfault.settings import Settings
 from agentfault.tasks.registry import resolve_tasks
 from tests.scripted import call, scripted_model
 

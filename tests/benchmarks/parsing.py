@@ -4,7 +4,7 @@ import time
 import timeit
 from functools import partial
 
-from tests.chat.samples import TOOLS, chat
+from tests.engine.chat.samples import TOOLS, chat
 
 UNITS = [
     "<tool_call>",

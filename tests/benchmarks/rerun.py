@@ -11,9 +11,9 @@ from collections import Counter
 from dataclasses import replace
 
 import agentfault as af
-from agentfault.agents.runner import Job, run_jobs
-from agentfault.agents.settings import Settings
+from agentfault.agents.jobs import Job, run_jobs
 from agentfault.findings.examples import drawn
+from agentfault.settings import Settings
 from agentfault.tasks.registry import resolve_tasks
 
 

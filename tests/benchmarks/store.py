@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from agentfault.campaigns.store import read_store, run_files
-from agentfault.campaigns.writing import StoreWriter
 from agentfault.records import hash_tokens
+from agentfault.studies.saving import StoreWriter
+from agentfault.studies.store import read_store, run_files
 from tests import builders
 
 PROMPT_TOKENS, REPLY_TOKENS, STORM_SHARE = 3_000, 50, 0.15

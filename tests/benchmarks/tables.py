@@ -17,7 +17,7 @@ from pathlib import Path
 from agentfault.faults.bitflip import BitFlip
 from agentfault.records import Message, TaskInfo
 from tests.builders import broken, call, run, say
-from tests.studies import StudyBuilder
+from tests.studies.synthetic import StudyBuilder
 
 TASKS, FAULTS = 200, 34
 TARGET_SECONDS = 3

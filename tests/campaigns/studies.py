@@ -1,7 +1,7 @@
 """What the campaign tests share."""
 
 import agentfault as af
-from agentfault.campaigns.store import read_store
+from agentfault.studies.store import read_store
 
 
 def tasks(n=2):

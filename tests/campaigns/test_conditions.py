@@ -5,9 +5,9 @@ import pytest
 
 import agentfault as af
 from agentfault import Condition
-from agentfault.agents.settings import Settings
 from agentfault.campaigns.plan import Designs, Plan
-from agentfault.campaigns.store import read_store
+from agentfault.settings import Settings
+from agentfault.studies.store import read_store
 from agentfault.tasks.registry import resolve_tasks
 from tests.campaigns.studies import tasks
 from tests.tiny import tiny_model, tiny_module

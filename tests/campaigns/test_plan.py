@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import agentfault as af
-from agentfault.agents.settings import Settings
 from agentfault.campaigns.plan import Designs, Plan
+from agentfault.settings import Settings
 from agentfault.tasks.registry import resolve_tasks
 from tests.campaigns.studies import tasks
 from tests.tiny import tiny_module

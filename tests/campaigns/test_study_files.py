@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 
 import agentfault as af
-from agentfault.campaigns import studies
-from agentfault.campaigns.store import read_store
-from agentfault.campaigns.study_file import read_study
-from agentfault.campaigns.study_keys import TaskTable
-from agentfault.campaigns.study_tasks import study_cases
+from agentfault.campaigns import from_file as studies
+from agentfault.campaigns.named_tasks import study_cases
 from agentfault.cli.main import main
+from agentfault.studies.file import read_study
+from agentfault.studies.keys import TaskTable
+from agentfault.studies.store import read_store
 from tests.campaigns.studies import contents
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "docs/studies").glob("*.toml"))

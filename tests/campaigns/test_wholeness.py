@@ -10,13 +10,13 @@ import pandas as pd
 import pytest
 
 import agentfault as af
-from agentfault.campaigns import writing
-from agentfault.campaigns.writing import StoreWriter
 from agentfault.cli.main import main
+from agentfault.studies import saving as writing
+from agentfault.studies.saving import StoreWriter
 from tests.builders import clean_run, faulty_run
 from tests.campaigns.studies import contents, stored_lines, tasks
 from tests.scripted import scripted_model
-from tests.studies import StudyBuilder, only
+from tests.studies.synthetic import StudyBuilder, only
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unfinished")
 STRATA = [af.Stratum("top", 3, include_bits=14), af.Stratum("rest", 1, rest=True)]

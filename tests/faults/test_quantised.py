@@ -15,8 +15,8 @@ import agentfault as af
 from agentfault.bits import QUANTISED, mask
 from agentfault.campaigns.outline import outline
 from agentfault.faults import quantised
-from agentfault.faults.injection import values_under
 from agentfault.faults.quantised import codes_of, quantise
+from agentfault.faults.showing import values_under
 from tests.faults.support import bits_of, changed
 from tests.tiny import save_tiny, tiny_module, tiny_tokenizer
 

@@ -12,9 +12,9 @@ from torch import nn
 
 import agentfault as af
 from agentfault import BitErrors, BitFlip, StuckAt
-from agentfault.faults.injection import alters, values_under
+from agentfault.faults.inject import injected
 from agentfault.faults.kinds import parse_faults
-from agentfault.faults.scope import injected
+from agentfault.faults.showing import alters, values_under
 from agentfault.faults.sites import as_integers
 from tests.faults.support import bits_of, changed
 from tests.tiny import tiny_module

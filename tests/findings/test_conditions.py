@@ -4,13 +4,13 @@ import pytest
 from scipy import stats
 
 import agentfault as af
-from agentfault.campaigns.store import read_header
-from agentfault.campaigns.writing import StoreWriter
+from agentfault.analysis.stats import Estimate
 from agentfault.findings.conditions import Comparison
 from agentfault.findings.style import spelt
-from agentfault.stats import Estimate
+from agentfault.studies.saving import StoreWriter
+from agentfault.studies.store import read_header
 from tests.builders import CHANGE, clean_run, faulty_run
-from tests.studies import StudyBuilder, only
+from tests.studies.synthetic import StudyBuilder, only
 
 TASKS = 12
 OUTCOMES = {

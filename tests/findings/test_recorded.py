@@ -8,15 +8,15 @@ import pandas as pd
 import pytest
 
 import agentfault as af
-from agentfault.campaigns.parts import recorded_folder
-from agentfault.campaigns.study_file import read_study
 from agentfault.cli.main import main
 from agentfault.findings import export
 from agentfault.findings.sizes import SUITE_SIZES, sizes
+from agentfault.studies.file import read_study
+from agentfault.studies.parts import recorded_folder
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA, FIGURES = recorded_folder(), ROOT / "figures"
-AGAIN = "Run `agentfault figures`, and then `python .ci/refresh_readme.py`."
+AGAIN = "Run `agentfault figures`, and then `python scripts/refresh_readme.py`."
 
 
 def size(folder):

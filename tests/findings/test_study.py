@@ -14,7 +14,7 @@ from agentfault.findings.verdicts import AGREES, NOT_SHOWN, NOT_TESTABLE, TOO_FE
 from agentfault.records import TaskInfo
 from agentfault.widgets.findings import Controls
 from tests.builders import NUMERICS, SETTINGS, clean_run, faulty_run
-from tests.studies import StudyBuilder, only
+from tests.studies.synthetic import StudyBuilder, only
 
 NOTEBOOKS = Path(__file__).resolve().parents[2] / "notebooks"
 OPENS = (BitFlip("model.layers.7.self_attn.q_proj.weight", (0, 0), (9, 14)),)

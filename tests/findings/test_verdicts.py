@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agentfault.analysis.stats import Estimate
 from agentfault.findings.export import write_table
 from agentfault.findings.style import Shown, interval_plot, number, spelt
 from agentfault.findings.verdicts import AGREES, DIFFERS, NOT_TESTABLE, TOO_FEW, verdict
-from agentfault.stats import Estimate
 
 
 def between(low, high, units=10):

@@ -1,5 +1,5 @@
-from agentfault.agents.runner import Job, run_jobs
-from agentfault.agents.settings import Settings
+from agentfault.agents.jobs import Job, run_jobs
+from agentfault.settings import Settings
 from agentfault.tasks.registry import resolve_tasks
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import pytest
 
 import agentfault as af
-from agentfault.agents.guards import BUILT_IN, resolve_guards
-from agentfault.agents.settings import Settings
+from agentfault.guards import BUILT_IN, resolve_guards
+from agentfault.settings import Settings
 
 
 @dataclass(frozen=True)

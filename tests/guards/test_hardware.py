@@ -13,12 +13,12 @@ from inspect_ai.scorer import includes
 from inspect_ai.solver import generate, user_message
 
 import agentfault as af
-from agentfault.agents.guards import check_guards, resolve_guards
-from agentfault.agents.guards.checksums import checksum
-from agentfault.agents.guards.ranges import SHIPPED
-from agentfault.analysis.degeneracy import degeneracy
 from agentfault.analysis.outcomes import classify
+from agentfault.degeneracy import degeneracy
 from agentfault.faults.sites import as_integers
+from agentfault.guards import check_guards, resolve_guards
+from agentfault.guards.checksums import checksum
+from agentfault.guards.ranges import SHIPPED
 from tests.guards.support import acts, run_all, tokens
 from tests.tiny import tiny_model
 

@@ -8,9 +8,9 @@ from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.tool import ToolError
 
 import agentfault as af
-from agentfault.agents.layers import Ask, Log
 from agentfault.analysis.outcomes import classify
 from agentfault.faults.base import Fault
+from agentfault.middleware import Ask, Log
 from tests.agents.bank import FAULT, bank
 from tests.guards.support import acts, run_all
 from tests.scripted import call, scripted_model

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import agentfault as af
-from agentfault.agents.guards.storms import StormCutoff
+from agentfault.guards.storms import StormCutoff
 from tests.benchmarks.guard_tuning import tokens_with_cutoff
 
 

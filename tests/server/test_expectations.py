@@ -4,17 +4,16 @@ import pandas as pd
 import pytest
 
 import agentfault as af
-from agentfault.campaigns import studies
-from agentfault.campaigns.expectations import breaches, judge, retries, save_matrix
-from agentfault.campaigns.study_file import read_study
-from agentfault.campaigns.study_keys import Expected
+from agentfault.campaigns import from_file as studies
 from agentfault.cli.main import main
 from agentfault.records import Firing, Intervention
+from agentfault.studies.expectations import breaches, judge, retries, save_matrix
+from agentfault.studies.file import read_study
+from agentfault.studies.keys import Expected
 from tests import scripted
 from tests.builders import DONE, PAY, READ, SETTINGS, call, clean_run, faulty_run, run, say
-from tests.campaigns.conftest import model_folder as model_folder
-from tests.studies import StudyBuilder
-from tests.tables.test_report import Page
+from tests.studies.synthetic import StudyBuilder
+from tests.views.test_report import Page
 
 FAILED = call("pay", to="Acme", failure="tool_error")
 OWN = """

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 import agentfault as af
-from agentfault.server import record
+from agentfault.server import journal as record
 from tests.server.support import CHAT, ask, body, client_of
 from tests.server.upstream import TEXT, TOOLS, USAGE, calls
 

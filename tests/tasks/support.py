@@ -1,7 +1,7 @@
 """Runs tasks through the real pipeline with scripted replies."""
 
-from agentfault.agents.runner import Job, run_jobs
-from agentfault.agents.settings import Settings
+from agentfault.agents.jobs import Job, run_jobs
+from agentfault.settings import Settings
 from agentfault.tasks.registry import resolve_tasks
 from tests.scripted import scripted_model
 

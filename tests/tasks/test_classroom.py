@@ -3,9 +3,9 @@ from collections import Counter
 import pytest
 from transformers import AutoTokenizer
 
-from agentfault.agents.runner import Job, run_jobs
-from agentfault.agents.settings import Settings
+from agentfault.agents.jobs import Job, run_jobs
 from agentfault.engine.chat import ChatFormat
+from agentfault.settings import Settings
 from agentfault.tasks.classroom import EXERCISES, cases
 from tests.scripted import call, scripted_model
 

@@ -4,8 +4,8 @@ import re
 
 from inspect_ai.model import ModelAPI, ModelOutput, ModelUsage, modelapi
 
-from agentfault.agents.runner import Job, run_jobs
-from agentfault.agents.settings import Settings
+from agentfault.agents.jobs import Job, run_jobs
+from agentfault.settings import Settings
 from agentfault.tasks.registry import resolve_tasks
 from tests.scripted import call, scripted_model
 from tests.tiny import tiny_tokenizer

@@ -3,12 +3,12 @@
 import pytest
 
 import agentfault as af
-from agentfault.agents.teams import TEAMS, Member, Team
-from agentfault.agents.teams.aims import aim
 from agentfault.faults.kinds import parse_faults
 from agentfault.faults.team import TeamFault
 from agentfault.faults.team_edits import TRUST
 from agentfault.faults.team_rewrites import CUT
+from agentfault.teams import TEAMS, Member, Team
+from agentfault.teams.aims import aim
 from tests.teams.crew import PLAN, REQUEST, messages, run_all, saw, speakers
 
 FILTERED = Team("filtered", TEAMS["pipeline"].members, filters=True)

@@ -11,8 +11,8 @@ from inspect_ai.scorer import includes
 from inspect_ai.solver import generate, system_message, use_tools
 
 import agentfault as af
-from agentfault.agents.teams import TEAMS, Member, Team, resolve_team
 from agentfault.engine.requests import Request
+from agentfault.teams import TEAMS, Member, Team, resolve_team
 from tests.agents.bank import FAULT, bank, get_balance, open_account, pay
 from tests.scripted import call, scripted_model
 from tests.teams.crew import PLAN, TASK, messages, run_all, saw, script, speakers

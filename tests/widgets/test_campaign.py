@@ -3,12 +3,12 @@ import threading
 import pytest
 
 import agentfault as af
-from agentfault.campaigns.writing import StoreWriter
+from agentfault.studies.saving import StoreWriter
 from agentfault.widgets.explorer import campaign
 from agentfault.widgets.explorer.harm import map_html, study_harm
 from agentfault.widgets.picker import pick_trace
 from tests.builders import faulty_run
-from tests.studies import StudyBuilder
+from tests.studies.synthetic import StudyBuilder
 from tests.widgets.support import press
 
 UP = "mlp.up_proj"

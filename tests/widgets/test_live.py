@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import agentfault as af
-from agentfault.faults.scope import injected
+from agentfault.faults.inject import injected
 from agentfault.widgets.explorer import session
-from agentfault.widgets.explorer.curation import curate
 from agentfault.widgets.explorer.examples import Examples
+from scripts.curate_explorer import curate
 from tests.scripted import call, scripted_model
 from tests.tiny import tiny_model
 from tests.widgets.support import click, fill, press, settled, text, toggle

@@ -13,8 +13,8 @@ from agentfault.analysis.tracing import pictured_turn
 from agentfault.bits import FORMATS
 from agentfault.widgets import entry
 from agentfault.widgets.explorer.bit_row import word_html
-from agentfault.widgets.explorer.curation import update_map
 from agentfault.widgets.explorer.examples import INDEX, Examples
+from scripts.curate_explorer import update_map
 from tests.widgets.support import click, press, settled, text, toggle
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from agentfault import stats
+from agentfault.analysis import stats
+from agentfault.analysis.stats import Estimate, Floats
 from agentfault.analysis.tables.pairs import By, Pairs, Row, Study, interval
 from agentfault.errors import whole_number
-from agentfault.stats import Estimate, Floats
 
 Measures = dict[str, Estimate]
 

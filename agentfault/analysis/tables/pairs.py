@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from agentfault.analysis.stats import Estimate, Floats, Sample
 from agentfault.analysis.tables.reach import Choice, reached
 from agentfault.errors import unknown
-from agentfault.stats import Estimate, Floats, Sample
 
 By = str | Sequence[str] | None
 Row = dict[str, Any]

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from agentfault import stats
+from agentfault.analysis import stats
 from agentfault.analysis.outcomes import OUTCOMES
 from agentfault.analysis.rows import SCORE
+from agentfault.analysis.stats import Floats
 from agentfault.analysis.tables.pairs import By, Pairs, Row, Study, interval
-from agentfault.stats import Floats
 
 _RATE = ("count", "n", "units", "rate", "low", "high")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from agentfault import stats
+from agentfault.analysis import stats
 from agentfault.analysis.events import REPAIRS
 from agentfault.analysis.rows import KINDS, MALFORMED, Event
 from agentfault.analysis.tables.pairs import By, Pairs, Row, Study, interval

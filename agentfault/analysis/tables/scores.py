@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from agentfault import stats
+from agentfault.analysis import stats
 from agentfault.analysis.rows import SCORE
+from agentfault.analysis.stats import Estimate, Floats
 from agentfault.analysis.tables.pairs import By, Pairs, Row, Study, interval
-from agentfault.stats import Estimate, Floats
 
 _F1_COUNTS = ("ops_correct", "ops_predicted", "ops_gold")
 _COLUMNS = [

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import ipywidgets as widgets
 
-from agentfault.campaigns.results import Results
+from agentfault.studies.results import Results
 from agentfault.views.markup import code
 from agentfault.widgets.explorer import harm
 from agentfault.widgets.picker import TracePicker

@@ -13,12 +13,12 @@ import numpy as np
 
 from agentfault.analysis.tracing import Trace, pictured_turn, trace
 from agentfault.bits import WeightChange, get_format
-from agentfault.campaigns.jsonl import dumps, loads
-from agentfault.campaigns.parts import recorded_folder
-from agentfault.campaigns.store import intact, read_store
 from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import WeightFault
 from agentfault.records import Run
+from agentfault.studies.jsonl import dumps, loads
+from agentfault.studies.parts import recorded_folder
+from agentfault.studies.store import intact, read_store
 from agentfault.widgets.explorer.choice import Choice
 from agentfault.widgets.explorer.harm import Harm
 from agentfault.widgets.explorer.history import Key

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from agentfault.widgets.surfaces import button
 
 if TYPE_CHECKING:
-    from agentfault.campaigns.results import Results
+    from agentfault.studies.results import Results
 
 FEWEST = 3
 """A cell with fewer runs stays grey."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentfault.analysis.tracing import Trace
-from agentfault.campaigns.encoding import fingerprint
-from agentfault.campaigns.writing import StoreWriter
 from agentfault.faults.base import Fault
+from agentfault.studies.encoding import fingerprint
+from agentfault.studies.saving import StoreWriter
 from agentfault.views.markup import code
 from agentfault.widgets.explorer.choice import Choice
 from agentfault.widgets.explorer.harm import Harm, tally

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from agentfault.agents.runner import Job, run_jobs
-from agentfault.agents.settings import Settings
+from agentfault.agents.jobs import Job, run_jobs
 from agentfault.analysis.differences import Divergence
 from agentfault.analysis.tracing import Trace, measure, pictured_turn, trace
 from agentfault.bits import WeightChange
@@ -19,11 +18,12 @@ from agentfault.engine.model import Model
 from agentfault.engine.requests import Request
 from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import BitFlip
-from agentfault.faults.injection import describe, steady_weights, values_under
 from agentfault.faults.sampling import sample_faults
 from agentfault.faults.selection import block_matrices
+from agentfault.faults.showing import describe, steady_weights, values_under
 from agentfault.faults.sites import resolve
 from agentfault.records import Candidates, Run
+from agentfault.settings import Settings
 from agentfault.tasks.registry import WORKLOADS, resolve_tasks
 from agentfault.widgets.explorer.choice import Choice
 from agentfault.widgets.explorer.pictures import Picture

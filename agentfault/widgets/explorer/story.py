@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agentfault.agents.settings import SETTINGS
 from agentfault.analysis.tracing import Trace
+from agentfault.display import capped
 from agentfault.faults.base import Fault
+from agentfault.settings import SETTINGS
 from agentfault.views.happenings import happenings_html
-from agentfault.views.markup import CLEAN, FAULTY, capped, code, folded, marked, table
+from agentfault.views.markup import CLEAN, FAULTY, code, folded, marked, table
 from agentfault.views.traces import HEADS, parted, shared_turns, verdict
 from agentfault.views.transcripts import Line, lines_html, opening_lines, shown_turns, turn_lines
 

@@ -8,10 +8,11 @@ from numbers import Real
 from typing import Any
 
 from agentfault.bits import FORMATS
+from agentfault.display import capped, printable
 from agentfault.errors import unknown
-from agentfault.views.markup import CLEAN, FAULTY, capped, code, marked, printable
+from agentfault.views.markup import CLEAN, FAULTY, code, marked
+from agentfault.widgets.lesson.cases import example, flip, grid_runs
 from agentfault.widgets.lesson.numbers import nearest_pattern
-from agentfault.widgets.lesson.recordings import example, flip, grid_runs
 
 
 @dataclass(frozen=True, repr=False)

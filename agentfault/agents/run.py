@@ -1,0 +1,69 @@
+"""One agent on one task."""
+
+import os
+from typing import Any
+
+from inspect_ai.model import Model as InspectModel
+from tqdm.auto import tqdm
+
+from agentfault.agents.hosted_model import agent_model
+from agentfault.agents.jobs import Job, run_jobs
+from agentfault.engine.model import Model
+from agentfault.faults.inject import injected
+from agentfault.records import Run
+from agentfault.settings import Settings, takes_settings
+from agentfault.tasks.base import Case
+from agentfault.tasks.registry import resolve_tasks
+
+_BAR = "{desc}: {n_fmt} tokens in {elapsed}"
+
+
+@takes_settings
+def run_agent(
+    model: Model | InspectModel | str,
+    task: Any,
+    *,
+    log_dir: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+    **settings: Any,
+) -> Run:
+    """Run `model` as an agent on one task, under the faults that `inject()` has put in force.
+
+        clean = run_agent(model, "agentdojo/slack-u3-i1")
+        with inject(model, fault):
+            faulty = run_agent(model, "agentdojo/slack-u3-i1")
+
+    Args:
+        model: From `load_model`. For API, tool and team faults, also any Inspect model or its name.
+        task: A name from `list_tasks`, or an Inspect `Task` with one sample. Its tools really execute.
+        log_dir: A folder for Inspect's log of the run. Without one, nothing is written.
+        progress: Whether to count tokens as they come. By default, only in a notebook or a terminal.
+    """
+    subject = agent_model(model)
+    chosen = Settings(**settings)
+    if chosen.team:
+        chosen.team.refuse_injected(model)
+    job = Job(_only_case(task), injected(model), chosen)
+    folder = None if log_dir is None else os.path.expanduser(log_dir)
+    if folder is not None and os.path.isfile(folder):
+        raise ValueError(f"log_dir must be a folder, and {folder!r} is a file.")
+    runs: list[Run] = []
+    hidden = None if progress is None else not progress
+    with tqdm(desc="Turn 1", bar_format=_BAR, leave=False, disable=hidden) as bar:
+
+        def count(turn: int, tokens: list[int]) -> None:
+            bar.set_description_str(f"Turn {turn + 1}", refresh=False)
+            bar.update(len(tokens))
+
+        run_jobs(subject, [job], lambda _, run: runs.append(run), log_dir=folder, on_tokens=count)
+    return runs[0]
+
+
+def _only_case(task: Any) -> Case:
+    cases = resolve_tasks(task)
+    if len(cases) != 1:
+        one = f"one, such as {cases[0].name!r}" if isinstance(task, str | list | tuple) else "a Task with one sample"
+        raise ValueError(
+            f"run_agent() runs one task, and this names {len(cases)}. Give it {one}, or use run_campaign()."
+        )
+    return cases[0]

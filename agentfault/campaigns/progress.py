@@ -1,0 +1,225 @@
+"""Matching a plan to a folder: what is left to run, and what may join the runs that are there."""
+
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from tqdm.auto import tqdm
+
+from agentfault.agents.hosted_model import HostedModel
+from agentfault.campaigns.local import MAX_GROUP_RUNS, Finished, Work, run_locally
+from agentfault.campaigns.plan import Plan, digest
+from agentfault.engine.model import Model
+from agentfault.records import Run
+from agentfault.studies.coverage import as_stored, joined
+from agentfault.studies.encoding import Decoded, fingerprint
+from agentfault.studies.saving import StoreWriter
+from agentfault.studies.store import HEADER, intact, read_header, read_lines
+
+_MODEL_KEYS = ("model", "revision", "storage", "dtype", "weights")
+_PACKAGES = ("agentfault-lab", "inspect-ai", "inspect-evals", "torch", "transformers")
+
+
+class _Twin(NamedTuple):
+    """Digests of a clean run: what it ran on, its first prompt, what the model wrote, and what came of that."""
+
+    numerics: str
+    prompt: str
+    replies: str
+    results: str
+    scores: dict[str, float]
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        return cls(
+            digest(sorted(run.numerics.items())),
+            run.turns[0].prompt_hash if run.turns else "",
+            digest([(turn.token_ids, turn.text, [(c.name, c.arguments) for c in turn.calls]) for turn in run.turns]),
+            digest([[result.text for result in turn.results] for turn in run.turns]),
+            run.scores,
+        )
+
+
+class Progress:
+    """How far the study in `folder` has come with `plan`. Refuses a plan that belongs to another study."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.folder, self.plan = folder, plan
+        self.run_ids: set[str] = set()
+        self.twins: dict[str, list[_Twin]] = {}
+        for place, line in read_lines(folder) if (folder / HEADER).exists() else ():
+            self.run_ids.add(line["run_id"])
+            if line["design"] == "clean" and line["draw"] == 0:
+                with intact(place):
+                    self.twins.setdefault(line["task"], []).append(_Twin.of(Decoded(line, None).run))
+        # A folder without runs has nothing to protect.
+        self.header = read_header(folder) if self.run_ids else {}
+        self.refuse_differences("settings", plan.identity())
+        self.strata = plan.join_strata(self.header.get("strata", {}))
+        self.conditions = plan.join_conditions(self.header.get("conditions", {}))
+
+        stored = {task: parts for task, parts in self.header.get("tasks", {}).items() if task in self.twins}
+        self.definitions = stored | {task: plan.definition(task) for task in plan.cases}
+        for task, parts in stored.items():
+            ours = self.definitions[task]
+            self.refuse_changes(task, [part for part in parts if parts[part] != ours.get(part, parts[part])])
+        self.unchecked = (self.twins.keys() - stored.keys()) & set(plan.own_tasks())
+        """Own tasks from before format 3. Only a new clean run can show that they have changed."""
+
+    def refuse_changes(self, task: str, parts: list[str]) -> None:
+        if parts:
+            raise ValueError(
+                f"{str(self.folder)!r} holds another study: {task!r} has changed since it was stored, in its "
+                f"{' and '.join(parts)}. Restore the task, give it another name, or choose another `out`."
+            )
+
+    def refuse_differences(self, part: str, ours: dict[str, Any]) -> None:
+        stored = self.header.get(part, ours)
+        names = [name for name in stored | ours if stored.get(name) != ours.get(name)]
+        if names:
+            listed = "; ".join(f"{name} is {stored.get(name)!r} there and {ours.get(name)!r} here" for name in names)
+            raise ValueError(
+                f"{str(self.folder)!r} holds another study: {listed}. Use the stored values, or choose another `out`."
+            )
+
+    def pending(self, most: int) -> Iterator[Work]:
+        """What is left, in pieces of at most `most` runs and their twin."""
+        for task, case in self.plan.cases.items():
+            draws = (draw for draw in self.plan.draws(task) if draw.run_id not in self.run_ids)
+            piece = tuple(islice(draws, most))
+            if piece or task not in self.twins or task in self.unchecked:
+                yield Work(task, piece, case.reply_prefix)
+            while piece := tuple(islice(draws, most)):
+                yield Work(task, piece, case.reply_prefix)
+
+    def left(self) -> int:
+        unpaired = sum(task not in self.twins for task in self.plan.cases)
+        return unpaired + sum(len(work.draws) for work in self.pending(1_000))
+
+
+class Recorder:
+    """Writes a study's finished runs, and shows how many there are."""
+
+    def __init__(self, writer: StoreWriter, progress: Progress, bar: tqdm) -> None:
+        self.progress = progress
+        self._writer, self._bar = writer, bar
+        self._warned: set[str] = set()
+        self._numerics: dict[str, str] = {}
+
+    def run_here(self, model: Model | HostedModel) -> None:
+        self.check_model(model.numerics())
+        self._bar.unpause()  # Loading the model says nothing of the time left.
+        plan = self.progress.plan
+        run_locally(model, plan.cases, plan.settings, self.progress.pending(MAX_GROUP_RUNS), self.keep)
+
+    def check_model(self, numerics: dict[str, str]) -> None:
+        """Refuse another model. The first that is seen becomes the study's."""
+        progress = self.progress
+        model = {key: numerics[key] for key in _MODEL_KEYS}
+        progress.refuse_differences("model", model)
+        self._numerics = numerics
+        software = {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+        software |= {package: version(package) for package in _PACKAGES}
+        provenance = progress.header.get("provenance", {"created": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"})
+        seen = provenance.get("software", [])
+        provenance = provenance | {"software": seen if software in seen else [*seen, software]}
+        # This call's plan comes first, so its order decides which runs follow a missing one.
+        asked = {"tasks": list(progress.plan.cases), "runs": progress.plan.series()}
+        progress.header |= {
+            "model": model,
+            "settings": progress.plan.identity(),
+            "strata": progress.strata,
+            **({"conditions": progress.conditions} if progress.conditions else {}),
+            "provenance": provenance,
+            "plan": as_stored(joined([asked, *progress.header.get("plan", ())])),
+        }
+        self._declare()
+
+    def _declare(self) -> None:
+        progress = self.progress
+        known = {task: parts for task, parts in progress.definitions.items() if task not in progress.unchecked}
+        self._writer.declare(progress.header | {"tasks": known})
+
+    def keep(self, finished: Finished) -> None:
+        draw, run, twin = finished.draw, finished.run, finished.twin
+        if draw is None:
+            self._check_twin(twin)
+            if twin.task not in self.progress.twins:
+                self._keep_twin(twin)
+                self._bar.update()
+        elif draw.run_id not in self.progress.run_ids:
+            pair = None if draw.design == "clean" else (self._keep_twin(twin), twin)
+            self._writer.add(draw.run_id, run, design=draw.design, stratum=draw.stratum, draw=draw.number, twin=pair)
+            self.progress.run_ids.add(draw.run_id)
+            self._bar.update()
+        if not run.faults and any(turn.stop_reason == "max_tokens" for turn in run.turns):
+            self._warn_once(
+                "cap",
+                f"The clean run of {run.task!r} reaches the cap of {run.settings['max_tokens']} tokens a turn, so its "
+                "scores and costs depend on the cap. Consider a study with a higher max_tokens.",
+            )
+
+    def _check_twin(self, twin: Run) -> None:
+        """Compare a new clean run with the stored ones of its task."""
+        progress, task, new = self.progress, twin.task, _Twin.of(twin)
+        if twin.numerics != self._numerics:
+            self.check_model(twin.numerics)
+        stored = progress.twins.get(task, [])
+        progress.refuse_changes(task, ["prompt or tools"] * any(old.prompt != new.prompt for old in stored))
+        if task in progress.unchecked:
+            alike = [old for old in stored if old.replies == new.replies and not twin.settings.get("grader")]
+            moved = any(new.scores.get(name, value) != value for old in alike for name, value in old.scores.items())
+            progress.refuse_changes(task, ["check"] * moved)
+            progress.unchecked.remove(task)
+            self._declare()
+        earlier = [old for old in stored if old.numerics == new.numerics]
+        if earlier and new not in earlier and "exact" not in twin.numerics:
+            self._warn_once(
+                "repeat",
+                f"The clean run of {task!r} differs from the stored one on the same numerics, and is kept as a "
+                "new twin. If its tools or its scorer do not repeat themselves, that noise will be blamed on faults.",
+            )
+
+    def _keep_twin(self, twin: Run) -> str:
+        """A twin is named by its content, so a faulted run can never be read against another than its own."""
+        twin_id = f"{twin.task}:twin:{fingerprint(twin)}"
+        if twin_id not in self.progress.run_ids:
+            self._writer.add(twin_id, twin)
+            self.progress.run_ids.add(twin_id)
+            self.progress.twins.setdefault(twin.task, []).append(_Twin.of(twin))
+        return twin_id
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=1)
+
+
+class Interrupted(KeyboardInterrupt):
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of a traceback."""
+        return [str(self)]
+
+
+@contextmanager
+def recording(folder: Path, plan: Plan, *, show: bool, kept: bool = True) -> Iterator[Recorder]:
+    """`kept` says whether the folder outlives the call."""
+    with StoreWriter(folder) as writer:
+        progress = Progress(folder, plan)
+        done = plan.size - progress.left()
+        # Runs finish in bursts, so the time left comes from the average rate.
+        with tqdm(total=plan.size, initial=done, unit="run", smoothing=0, disable=not show) as bar:
+            try:
+                yield Recorder(writer, progress, bar)
+            except KeyboardInterrupt:
+                raise Interrupted(
+                    f"The finished runs are kept in {folder.absolute()}, and the same call goes on from there."
+                    if kept
+                    else "This campaign had no `out`, so its runs are lost. With one, they would be kept."
+                ) from None

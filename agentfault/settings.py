@@ -1,0 +1,170 @@
+"""The settings of a run, which its twin shares. Each is declared here, once, for every way of starting runs."""
+
+# ruff: noqa: RUF009
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, TypeVar
+
+from agentfault.engine.requests import ENGINES
+from agentfault.errors import checks_keywords, finite_number, unknown, whole_number
+from agentfault.faults.hosted import hosted_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_TOKENS = 512
+MAX_TURNS = 10
+FEEDBACKS = ("tool", "reminder")
+
+
+def _setting(
+    default: Any,
+    check: Callable[[str, Any], Any],
+    doc: str,
+    record: Callable[[Any], Any] = lambda value: value,
+    *,
+    always: bool = False,
+) -> Any:
+    """`check(name, value)` gives the value to use, and `record` that as JSON data.
+
+    A record leaves out a setting at its default, so a new one changes no stored study. The first ones are `always` in.
+    """
+    return field(default=default, metadata={"check": check, "doc": doc, "record": record, "always": always})
+
+
+def _of_type(kind: Any, wanted: str, name: str, value: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wanted}, not {value!r:.200}.")
+    return value
+
+
+def _temperature(name: str, value: Any) -> float:
+    if 0 < (number := finite_number(name, value)) < 1e-20:
+        raise ValueError(f"{name} is {number}, so small that ordinary logits would overflow. Use 0, which is greedy.")
+    return number
+
+
+def _engine(name: str, value: Any) -> str:
+    if value not in ENGINES:
+        raise unknown(name, value, ENGINES)
+    return value
+
+
+def _feedback(name: str, value: Any) -> Any:
+    if not callable(value) and _of_type(str, "'tool', 'reminder' or a function", name, value) not in FEEDBACKS:
+        raise unknown(name, value, FEEDBACKS)
+    return value
+
+
+def _feedback_record(value: Any) -> str:
+    """A function is known by its name and a digest of its code."""
+    from agentfault.tasks.fingerprints import fingerprints
+
+    name = getattr(value, "__name__", type(value).__name__)
+    return value if isinstance(value, str) else f"{name} {fingerprints({name: value})[name]}"
+
+
+def _grader(name: str, value: Any) -> Any:
+    if hosted_name(value) is None:
+        raise TypeError(f"{name} must be an Inspect model or its name, not a {type(value).__name__}.")
+    if isinstance(value, str) and "/" not in value:
+        raise ValueError(f"{name} {value!r:.200} has no provider. Write it as 'provider/model'.")
+    return value
+
+
+def _team(_: str, value: Any) -> Any:
+    from agentfault.teams import resolve_team
+
+    return resolve_team(value)
+
+
+def _guards(_: str, value: Any) -> Any:
+    from agentfault.guards import resolve_guards
+
+    return () if value in (None, (), []) else resolve_guards(value)
+
+
+_count = partial(whole_number, low=1)
+
+
+@dataclass(frozen=True, init=False)
+class Settings:
+    """How an agent is run. `timed` runs go one at a time, and are clocked. `given` names the keywords passed."""
+
+    max_tokens: int = _setting(MAX_TOKENS, _count, "The most tokens in one reply.", always=True)
+    max_turns: int = _setting(
+        MAX_TURNS, _count, "The most replies in the run, or of each member of a team.", always=True
+    )
+    temperature: float = _setting(0.0, _temperature, "0 is greedy.", always=True)
+    top_k: int = _setting(0, whole_number, "Sample among this many likeliest tokens. 0 is all.")
+    top_p: float = _setting(
+        1.0, partial(finite_number, high=1), "Sample among the likeliest tokens that reach this probability."
+    )
+    repetition_penalty: float = _setting(
+        1.0, partial(finite_number, low=0.01, high=100), "Above 1, tokens of the prompt and the reply get less likely."
+    )
+    run_seed: int = _setting(
+        0, whole_number, "Fixes the sampling noise, which a clean and a faulted run then share.", always=True
+    )
+    engine: str = _setting("fast", _engine, '"fast", or "plain", the reference with the same tokens.', always=True)
+    reply_prefix: str = _setting(
+        "", partial(_of_type, str, "text, such as '{'"), "Text that every reply starts with.", always=True
+    )
+    thinking: bool | None = _setting(
+        None, partial(_of_type, bool, "True, False or None"), "Sets the chat template's switch for thinking."
+    )
+    feedback: Any = _setting(
+        "tool",
+        _feedback,
+        'What follows a failed call: "tool", "reminder", or a function from the call and its result to a message.',
+        _feedback_record,
+    )
+    grader: Any = _setting(
+        None, _grader, 'An Inspect model or its name, for the role "grader". It gets no faults.', str, always=True
+    )
+    retries: int = _setting(2, whole_number, "How often the agent's client asks again after a fault on the wire.")
+    team: Any = _setting(
+        None, _team, '"pipeline", "manager", "loop" or your own `Team`, in place of one agent.', lambda t: t.record()
+    )
+    guards: Any = _setting(
+        (), _guards, 'Names of guards, such as "storm_cutoff", or your own.', lambda all: [g.record() for g in all]
+    )
+    timed: bool = False
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+
+    def __init__(self, *, timed: bool = False, given: frozenset[str] | None = None, **values: Any) -> None:
+        for name in values.keys() - SETTINGS.keys():
+            raise unknown("setting", name, SETTINGS)
+        vars(self).update(timed=timed, given=frozenset(values) if given is None else given)
+        for name, setting in SETTINGS.items():
+            value = values.get(name, setting.default)
+            vars(self)[name] = value if value is setting.default else setting.metadata["check"](name, value)
+
+    def states(self, name: str) -> bool:
+        """Whether `name` is a setting that the user chose. One that is left out gives way to a task's own."""
+        return name in self.given or (name in SETTINGS and getattr(self, name) != SETTINGS[name].default)
+
+    def record(self) -> dict[str, Any]:
+        """The settings as JSON data. Of a grader only the name is kept, and so never a key."""
+        return {
+            name: None if value is None else setting.metadata["record"](value)
+            for name, setting in SETTINGS.items()
+            if (value := getattr(self, name)) != setting.default or setting.metadata["always"]
+        }
+
+
+SETTINGS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
+
+
+def takes_settings(function: F) -> F:
+    """Make the settings keywords of a function that ends in `**settings`, and list them in its help."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    added = [keyword(name, default=setting.default, annotation=setting.type) for name, setting in SETTINGS.items()]
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *added])
+    lines = (f"    {name}: {setting.metadata['doc']}" for name, setting in SETTINGS.items())
+    function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Settings:", *lines])
+    return checks_keywords(function)  # type: ignore[return-value]
