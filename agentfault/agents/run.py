@@ -1,26 +1,35 @@
 """One agent on one task."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from inspect_ai.model import Model as InspectModel
 from tqdm.auto import tqdm
 
-from agentfault.agents.hosted_model import agent_model
-from agentfault.agents.jobs import Job, run_jobs
-from agentfault.engine.model import Model
+from agentfault.faults.base import Fault
 from agentfault.faults.inject import injected
 from agentfault.records import Run
 from agentfault.settings import Settings, takes_settings
-from agentfault.tasks.base import Case
-from agentfault.tasks.registry import resolve_tasks
+
+if TYPE_CHECKING:
+    from inspect_ai.model import Model as InspectModel
+
+    from agentfault.engine.model import Model
+    from agentfault.tasks.base import Case
 
 _BAR = "{desc}: {n_fmt} tokens in {elapsed}"
 
 
+@runtime_checkable
+class StandIn(Protocol):
+    """Takes a model's place with runs that were made before. It needs neither torch nor Inspect."""
+
+    def recorded_run(self, task: Any, faults: tuple[Fault, ...], settings: dict[str, Any]) -> Run:
+        """The stored run of `task` under `faults`. `settings` has only the keywords that the caller gave."""
+
+
 @takes_settings
 def run_agent(
-    model: Model | InspectModel | str,
+    model: "Model | StandIn | InspectModel | str",
     task: Any,
     *,
     log_dir: str | os.PathLike[str] | None = None,
@@ -34,11 +43,19 @@ def run_agent(
             faulty = run_agent(model, "agentdojo/slack-u3-i1")
 
     Args:
-        model: From `load_model`. For API, tool and team faults, also any Inspect model or its name.
+        model: From `load_model` or `Results.playback`. For API, tool and team faults, also any Inspect
+            model or its name.
         task: A name from `list_tasks`, or an Inspect `Task` with one sample. Its tools really execute.
         log_dir: A folder for Inspect's log of the run. Without one, nothing is written.
         progress: Whether to count tokens as they come. By default, only in a notebook or a terminal.
     """
+    if isinstance(model, StandIn):
+        if log_dir is not None:
+            raise ValueError("log_dir needs a live model, since a recorded run does not pass through Inspect.")
+        return model.recorded_run(task, injected(model), settings)
+    from agentfault.agents.hosted_model import agent_model
+    from agentfault.agents.jobs import Job, run_jobs
+
     subject = agent_model(model)
     chosen = Settings(**settings)
     if chosen.team:
@@ -59,7 +76,9 @@ def run_agent(
     return runs[0]
 
 
-def _only_case(task: Any) -> Case:
+def _only_case(task: Any) -> "Case":
+    from agentfault.tasks.registry import resolve_tasks
+
     cases = resolve_tasks(task)
     if len(cases) != 1:
         one = f"one, such as {cases[0].name!r}" if isinstance(task, str | list | tuple) else "a Task with one sample"
