@@ -18,7 +18,6 @@ Headers = list[tuple[str, str]]
 Ending = Literal["complete", "cut", "reset", "timeout", "hung_up"]
 """How an exchange ended. The server breaks off the three in the middle, and the client the last."""
 
-CHAT = "/chat/completions"
 JSON = "application/json"
 EVENTS = "text/event-stream"
 MAX_REPLY_BYTES = 64 * 2**20
@@ -70,14 +69,6 @@ class Incoming:
     hardware: tuple[Fault, ...] = ()
     firings: list[Firing] = field(default_factory=list)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
-
-    @property
-    def is_chat(self) -> bool:
-        return (self.method, self.path.rstrip("/")) == ("POST", CHAT)
-
-    @property
-    def streams(self) -> bool:
-        return self.is_chat and bool(self.json.get("stream"))
 
     def fire(self, fault: Fault, place: str, before: str, after: str) -> None:
         trace_id = f"{self.trace_id}-{len(self.firings)}"

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,8 +15,9 @@ from agentfault.faults.base import Fault
 from agentfault.faults.inject import injected
 from agentfault.faults.showing import describe
 from agentfault.middleware import Answer, Ask, Log
-from agentfault.server.apis.chat import DONE, chunk, events
-from agentfault.server.exchange import EVENTS, Incoming, Json, Outgoing, Refusal, json_response, parsed
+from agentfault.server.apis import chat as completions
+from agentfault.server.apis.routes import with_body
+from agentfault.server.exchange import EVENTS, JSON, Incoming, Json, Outgoing, Refusal, json_response, parsed
 from agentfault.server.reading import Chat, checked_chat, text_of
 from agentfault.settings import MAX_TOKENS, Settings
 
@@ -47,36 +49,38 @@ class Local:
         if (request.method, request.path.rstrip("/")) == ("GET", "/models"):
             listed = {"id": self.name, "object": "model", "created": 0, "owned_by": "agentfault"}
             return json_response({"object": "list", "data": [listed]})
-        if not request.is_chat:
-            raise Refusal(404, "unknown_url", "A local model serves POST /v1/chat/completions and GET /v1/models.")
+        if (api := request.api) is None:
+            routes = "POST /v1/chat/completions, /v1/responses and /v1/messages, and GET /v1/models"
+            raise Refusal(404, "unknown_url", f"A local model serves {routes}.")
         if len(request.body) > BYTES_A_TOKEN * self._model.context:
             raise Refusal(400, "context_length_exceeded", f"The context holds {self._model.context:,} tokens.")
-        chat = checked_chat(request.json)
+        chat = checked_chat(body := api.as_chat(request.json))
         stops = list(filter(None, [chat.stop] if isinstance(chat.stop, str) else chat.stop or ()))
         if len(stops) > MAX_STOPS:
             raise Refusal(400, "invalid_request", f"A local model takes at most {MAX_STOPS} texts in `stop`.")
-        ask = self._ask(request, chat, stops)
+        ask = self._ask(request, body, chat, stops)
         head = {"id": f"chatcmpl-{request.trace_id}", "created": int(time.time()), "model": self.name}
         arriving: asyncio.Queue[list[int]] = asyncio.Queue()
         writing = asyncio.create_task(self._write(request, ask, arriving))
         writing.add_done_callback(lambda _: arriving.put_nowait([]))
         request.cleanup.callback(writing.cancel)
+        response = Outgoing(200, [("content-type", EVENTS if body.get("stream") else JSON)])
+        if not (response.streams and api is completions):
+            return with_body(api, response, api.from_chat(_completion(head, await writing), request.json))
         # Only the end of a reply shows which of its text is a call.
-        live = request.streams and not (ask.tools and ask.options.get("tool_choice") != "none")
+        live = not (ask.tools and ask.options.get("tool_choice") != "none")
         first = await arriving.get() if live else []
-        if not (first or request.streams):
-            return json_response(_completion(head, await writing))
         if not first:
             await writing  # A refusal must come before the stream's status.
 
         async def stream() -> AsyncIterator[bytes]:
             tokens, new, sent = [], first, ""
-            yield chunk(head, {"role": "assistant"})
+            yield completions.chunk(head, {"role": "assistant"})
             while new:
                 tokens += new
                 if arriving.empty() and (more := self._settled(tokens, ask)[len(sent) :]):
                     sent += more
-                    yield chunk(head, {"content": more})
+                    yield completions.chunk(head, {"content": more})
                 new = await arriving.get()
             rest = _completion(head, await writing)
             message = rest["choices"][0]["message"]
@@ -85,16 +89,20 @@ class Local:
                 message["content"] = message["content"][len(sent) :]
             if not (chat.stream_options or {}).get("include_usage"):
                 del rest["usage"]
-            yield b"".join([*events(rest), DONE])
+            yield b"".join([*completions.events(rest), completions.DONE])
 
-        return Outgoing(200, [("content-type", EVENTS)], stream())
+        return replace(response, body=stream())
 
     async def close(self) -> None:
         """The model stays loaded."""
 
-    def _ask(self, request: Incoming, chat: Chat, stops: list[str]) -> Ask:
-        body = request.json
+    def _ask(self, request: Incoming, body: Json, chat: Chat, stops: list[str]) -> Ask:
         options = {name: value for name, value in body.items() if value is not None and name not in _READ | _LABELS}
+        if options.get("thinking") is False:
+            try:
+                self._model.chat.check_thinking(False)
+            except ValueError:  # Clients ask this by default, also of a model that has no thinking to switch off.
+                del options["thinking"]
         if "stop_seqs" in options:
             raise Refusal(400, "invalid_request", "stop_seqs is called `stop` here.")
         most = chat.max_completion_tokens or chat.max_tokens or MAX_TOKENS

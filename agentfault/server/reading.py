@@ -57,10 +57,11 @@ async def read(request: Request, members: Mapping[str, str], *, private: bool, k
     try:
         chat = incoming.api.as_chat(incoming.json)
         turn = [message.get("role") for message in chat["messages"]].count("assistant")
+        agent = agent or _member(chat, members)
     except MISSHAPEN as error:
         why = f"It lacks {error}." if isinstance(error, KeyError) else "Its conversation must be a list of objects."
         raise Refusal(400, "invalid_request", f"The body is not a request for {path}. {why}") from None
-    return replace(incoming, agent=agent or _member(chat, members), turn=turn)
+    return replace(incoming, agent=agent, turn=turn)
 
 
 def _admitted(headers: Headers, key: str) -> Headers:

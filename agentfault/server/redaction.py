@@ -67,7 +67,7 @@ class Redactor:
         for name, value in headers:
             if _SECRET_NAME.search(name):
                 crumbs = [pair.partition("=")[2] for pair in value.split(";")] if name == "cookie" else []
-                found.setdefault(name, []).extend([value.rpartition(" ")[2], *crumbs])
+                found.setdefault(name, []).extend([value.rpartition(" ")[2], value, *crumbs])
         marks = {f"[redacted {place} {at}]": key for place, keys in found.items() for at, key in enumerate(keys, 1)}
         return replace(self, keys=self.keys.union(marks.values()), carried=marks)
 

@@ -17,7 +17,6 @@ import uvicorn
 from agentfault.display import MOST_ROWS, printable
 from agentfault.errors import checks_keywords, whole_number
 from agentfault.faults.base import Fault
-from agentfault.server.apis.routes import Translated
 from agentfault.server.app import App, Protocol
 from agentfault.server.blocks import Block
 from agentfault.server.exchange import Source
@@ -82,7 +81,7 @@ def serve(
     else:
         from agentfault.server.local import Local
 
-        served = Translated(Local(source))
+        served = Local(source)
     with ExitStack() as on_error:
         listener = on_error.enter_context(_listen(host, whole_number("port", port, 0, 65535)))
         private = is_loopback(listener.getsockname()[0])

@@ -16,6 +16,7 @@ from agentfault.faults.api_injector import ApiInjector
 from tests.scripted import call, scripted_model
 from tests.server.support import CHAT, body, client_of
 from tests.server.upstream import ARGUMENTS, TEXT, TOOLS
+from tests.tiny import tiny_model
 
 SAMPLE = Path(__file__).with_name("format_2.jsonl")
 SCHEMA = {"type": "object", "properties": {"to": {"type": "string"}}}
@@ -358,3 +359,18 @@ def test_an_agent_of_the_openai_agents_sdk_works_unchanged(server, local, loop, 
         assert loop.run(run()).final_output == TEXT
     assert paid == [("Morgan", 50)]
     assert [(call.path, call.status) for call in server.calls[-3:]] == [("/responses", n) for n in (500, 200, 200)]
+
+
+@each_api
+@pytest.mark.filterwarnings("ignore:.*generic format")
+def test_a_local_model_is_told_not_to_think_if_it_has_the_switch(api):
+    model = tiny_model()
+    model.tokenizer.chat_template = (
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{{ 'Do not think.' if enable_thinking is false }}{% endif %}"
+    )
+    off = {"reasoning": {"effort": "none"}} if api is Responses else {"thinking": {"type": "disabled"}}
+    short = {"max_output_tokens" if api is Responses else "max_tokens": 1}
+    with af.serve(af.load_model(model.module, tokenizer=model.tokenizer)) as server:
+        usual, told = (api(server).create(False, **short, **more).usage for more in ({}, off))
+    assert told.input_tokens > usual.input_tokens and told.output_tokens == 1

@@ -71,7 +71,9 @@ def events(body: Json) -> Iterator[bytes]:
 
 def _events(body: Json) -> Iterator[Json]:
     ending = {key: body[key] for key in ("stop_reason", "stop_sequence", "stop_details", "container") if key in body}
-    opening = {key: value for key, value in body.items() if key != "error"} | dict.fromkeys(ending) | {"content": []}
+    opening: Json = (
+        {key: value for key, value in body.items() if key != "error"} | dict.fromkeys(ending) | {"content": []}
+    )
     if "id" in body:
         yield {"type": "message_start", "message": opening}
     for index, block in enumerate(body["content"]):
@@ -103,7 +105,7 @@ def as_chat(request: Json) -> Json:
     rest = dict(request)
     rest.pop("cache_control", None)
     if rest.get("thinking") == {"type": "disabled"}:
-        del rest["thinking"]
+        rest["thinking"] = False
     system = [{"role": "system", "content": content}] if (content := rest.pop("system", None)) else []
     rest["messages"] = [*system, *(said for message in request["messages"] for said in _said(message))]
     if stops := rest.pop("stop_sequences", None):

@@ -48,7 +48,7 @@ def _parts(body: Json) -> list[Json]:
 
 def _read(item: Json) -> ReplyCall:
     sent = Sent(item.get("call_id"), item.get(_CALLS[item["type"]]), item, item["type"] == "custom_tool_call")
-    return call_of(item.get("name", item["type"]), sent)
+    return call_of(item.get("name") or item["type"], sent)
 
 
 def _written(call: ReplyCall) -> Json:
@@ -89,7 +89,7 @@ def _events(body: Json) -> Iterator[Json]:
     yield from ({"type": f"response.{kind}", "response": opening} for kind in ("created", "in_progress"))
     for at, item in enumerate(body["output"]):
         for kind, data in _item_events(item):
-            if not (kind.endswith(".done") and item.get("status") == "in_progress"):
+            if ended or not (kind.endswith(".done") and item.get("status") == "in_progress"):
                 place = {"output_index": at} | ({} if "item" in data else {"item_id": item.get("id")})
                 yield {"type": f"response.{kind}"} | place | data
     if ended:
@@ -128,9 +128,12 @@ def as_chat(request: Json) -> Json:
     rest = {key: value for key, value in request.items() if value is not None and value != []}
     for key in ("store", "include", "metadata", "prompt_cache_key", "stream_options"):  # None changes a reply.
         rest.pop(key, None)
-    for key, idle in ("truncation", "disabled"), ("reasoning", {"effort": "none"}), ("background", False):
+    for key, idle in ("truncation", "disabled"), ("background", False):
         if rest.get(key) == idle:
             del rest[key]
+    if rest.get("reasoning") == {"effort": "none"}:
+        del rest["reasoning"]
+        rest["thinking"] = False
     messages: list[Json] = [{"role": "system", "content": told}] if (told := rest.pop("instructions", None)) else []
     given = rest.pop("input", [])
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:

@@ -8,15 +8,11 @@ from agentfault.faults.api_effects import Reply
 from agentfault.server.apis import chat, messages, responses
 from agentfault.server.events import events_in
 from agentfault.server.exchange import (
-    CHAT,
-    EVENTS,
     JSON,
     Api,
     Incoming,
     Json,
     Outgoing,
-    Refusal,
-    Source,
     encoded,
     parsed,
 )
@@ -63,26 +59,3 @@ def reply_in(api: Api, body: Any) -> Reply | None:
 def with_body(api: Api, response: Outgoing, body: Json) -> Outgoing:
     done = api.DONE if response.ending == "complete" else b""
     return replace(response, body=b"".join([*api.events(body), done]) if response.streams else encoded(body))
-
-
-class Translated:
-    """A source that speaks chat completions, and through them the other APIs."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self.name, self.module = source, source.name, source.module
-
-    async def answer(self, request: Incoming) -> Outgoing:
-        if request.api is None:
-            return await self._source.answer(request)
-        if request.api is chat:
-            return await self._source.answer(replace(request, path=CHAT))
-        for key in ("previous_response_id", "conversation", "prompt", "background"):
-            if request.json.get(key):
-                raise Refusal(400, "invalid_request", f"A local model stores nothing, so it cannot take `{key}`.")
-        asked = replace(request, path=CHAT, json=request.api.as_chat(request.json) | {"stream": False})
-        data, _ = await (await self._source.answer(asked)).whole()
-        response = Outgoing(200, [("content-type", EVENTS if request.json.get("stream") else JSON)])
-        return with_body(request.api, response, request.api.from_chat(parsed(data), request.json))
-
-    async def close(self) -> None:
-        await self._source.close()
