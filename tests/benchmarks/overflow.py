@@ -1,8 +1,9 @@
 """Compares faults with bit 14 in the real model against stock transformers with eager attention.
 
-python -m tests.benchmarks.overflow --dtype float32 [--faults 200] [--tokens 8]
+python -m tests.benchmarks.overflow --dtype float32 [--faults 200] [--tokens 8] [--last 64]
 
-Half of the faults are in queries and keys. Each meets the first prompt of one classroom task, in turn.
+Half of the faults are in queries and keys. Each meets the first prompt of one classroom task, in turn, or with
+`--last`, only the end of it: without bf16 instructions, stock transformers reads bfloat16 very slowly.
 """
 
 import argparse
@@ -27,6 +28,7 @@ def main():
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--tokens", type=int, default=8)
     parser.add_argument("--tasks", type=int, default=4)
+    parser.add_argument("--last", type=int, default=0, help="how many tokens of a prompt to keep")
     options = parser.parse_args()
     model = af.load_model(dtype=options.dtype)
     stock = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=getattr(torch, options.dtype))
@@ -36,7 +38,7 @@ def main():
     counts, shift = Counter(), 16 * (options.dtype == "float32")
     for nth, pair in enumerate(zip(*pools, strict=True)):
         for fault in pair:
-            prompt = prompts[nth % len(prompts)]
+            prompt = prompts[nth % len(prompts)][-options.last :]
             ours = write(model, prompt, [fault], max_tokens=options.tokens)
             with edited(stock, fault.parameter, fault.index, [bit + shift for bit in fault.bits]):
                 tokens, nonfinite_at, logits = generate(stock, prompt, options.tokens)
