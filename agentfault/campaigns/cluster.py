@@ -168,7 +168,7 @@ def run_on_cluster(source: dict[str, Any], recorder: Recorder) -> None:
                 last_death = f"The last one ended with: {error}"
                 for item in worker.batch:
                     draws = tuple(draw for draw in item.draws if draw.run_id not in progress.run_ids)
-                    if draws or item.task not in progress.twins:
+                    if draws or (item.task, item.offset) not in progress.twins:
                         queue.append(replace(item, draws=draws))
 
 

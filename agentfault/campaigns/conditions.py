@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from agentfault.faults.base import Fault
@@ -29,6 +30,24 @@ def drawer(module: nn.Module, condition: Condition, n_bits: int) -> Drawer:
         draw(0)
     except ValueError as error:
         raise ValueError(f"In condition {condition.name!r}: {error}") from None
+    return draw
+
+
+def own_drawer(model: Any, condition: Condition, check: Callable[[tuple[Fault, ...]], tuple[Fault, ...]]) -> Drawer:
+    """The user's sampler may be slow, so it is asked once for each draw."""
+
+    @cache
+    def draw(*key: int | str) -> tuple[Fault, ...]:
+        assert condition.draw
+        drawn = condition.draw(model, np.random.default_rng(chance(*key)))
+        faults = tuple(drawn) if isinstance(drawn, tuple | list) else (drawn,)
+        if not faults or not all(isinstance(fault, Fault) for fault in faults):
+            raise TypeError(f"Condition {condition.name!r} must draw a fault or a tuple of faults, not {drawn!r:.200}.")
+        try:
+            return check(faults)
+        except ValueError as error:
+            raise ValueError(f"In condition {condition.name!r}: {error}") from None
+
     return draw
 
 

@@ -1,5 +1,6 @@
 """Doing a study's runs on one model, in the order that suits the engine's cache."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -24,11 +25,12 @@ _FIRST_GUESS_TOKENS = 1_800
 
 @dataclass(frozen=True)
 class Work:
-    """A task's clean twin, and then these runs. With a `reply_prefix`, it replaces that of the settings."""
+    """A task's clean twin, and then these runs. `offset` adds to the run seed, and `reply_prefix` is the task's."""
 
     task: str
     draws: tuple[Draw, ...]
     reply_prefix: str | None = None
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Finished:
     draw: Draw | None
     run: Run
     twin: Run
+    offset: int
 
 
 def run_locally(
@@ -97,7 +100,7 @@ class _Wave:
     def __init__(self, cases: Mapping[str, Case], settings: Settings, keep: Callable[[Finished], None]) -> None:
         self._cases, self._settings, self._keep = cases, settings, keep
         self._twins: dict[Job, Run] = {}
-        self._draws: dict[Job, tuple[Draw, Job]] = {}
+        self._draws: dict[Job, Draw] = {}
 
     def run(
         self, model: Model | HostedModel, ready: list[tuple[Work, Run]], groups: list[list[Work]]
@@ -115,27 +118,17 @@ class _Wave:
 
     def _twin_job(self, item: Work) -> Job:
         prefix = self._settings.reply_prefix if item.reply_prefix is None else item.reply_prefix
-        return Job(self._cases[item.task], (), replace(self._settings, reply_prefix=prefix, guards=()))
+        seed = self._settings.run_seed + item.offset
+        return Job(self._cases[item.task], (), replace(self._settings, reply_prefix=prefix, run_seed=seed, guards=()))
 
     def _draw_jobs(self, pairs: list[tuple[Work, Job]]) -> Iterator[Job]:
-        def order(pair: tuple[Draw, Job]) -> tuple[int, int]:
-            # The tasks of one replayed fault share a prefix, so they go together. Other seeds would evict the twins.
-            draw = pair[0]
-            return (0, draw.number) if draw.design == "replay" else (1 + (draw.design == "clean"), 0)
-
-        for draw, twin in sorted(((draw, twin) for item, twin in pairs for draw in item.draws), key=order):
-            if draw.design == "clean":
-                settings = replace(twin.settings, run_seed=twin.settings.run_seed + draw.number)
-            else:
-                settings = replace(twin.settings, guards=self._settings.guards)
-            job = Job(twin.case, draw.faults, settings, twin)
-            self._draws[job] = draw, twin
+        # The tasks of one replayed fault share a prefix, so they go together.
+        draws = ((draw, twin) for item, twin in pairs for draw in item.draws)
+        for draw, twin in sorted(draws, key=lambda pair: pair[0].number if pair[0].design == "replay" else math.inf):
+            job = Job(twin.case, draw.faults, replace(twin.settings, guards=self._settings.guards), twin)
+            self._draws[job] = draw
             yield job
 
     def _finished(self, job: Job, run: Run) -> None:
-        if job in self._draws:
-            draw, twin = self._draws[job]
-            self._keep(Finished(draw, run, self._twins[twin]))
-        else:
-            self._twins[job] = run
-            self._keep(Finished(None, run, run))
+        twin = self._twins[job.after] if job.after else self._twins.setdefault(job, run)
+        self._keep(Finished(self._draws.get(job), run, twin, job.settings.run_seed - self._settings.run_seed))

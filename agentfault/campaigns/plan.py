@@ -4,13 +4,12 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import nn
 
 from agentfault.bits import get_format
-from agentfault.campaigns.conditions import drawer
+from agentfault.campaigns.conditions import drawer, own_drawer
 from agentfault.campaigns.strata import Strata
 from agentfault.errors import whole_number
 from agentfault.faults.base import Fault
@@ -38,9 +37,9 @@ def digest(*key: object) -> str:
 
 @dataclass(frozen=True)
 class Draw:
-    """One run of a task besides its twin. `number` counts from 0 within the design, and adds to a clean run's seed.
+    """One run of a task besides its twin. `number` counts from 0 within the design.
 
-    `stratum` is the name of its stratum or its condition.
+    `stratum` is the name of its stratum or its condition. `lot` picks its run seed, where there are several.
     """
 
     run_id: str
@@ -48,6 +47,7 @@ class Draw:
     number: int
     faults: tuple[Fault, ...] = ()
     stratum: str | None = None
+    lot: int = 0
 
 
 class Designs:
@@ -79,8 +79,6 @@ class Designs:
                     f"faults cannot hold {item!r:.200}. Give a count, a fault, a tuple of faults that act together, "
                     "a Stratum, a Condition, a sweep() or a placebo(), or one flat list of these."
                 )
-        for fault in (fault for faults in self.replay for fault in faults):
-            fault_fields(fault)
         if len(fresh) > 1 or len(placebos) > 1:
             raise ValueError("faults may have one count and one placebo(). For more runs, raise their numbers.")
         for kinds, named in (("strata", self.strata), ("conditions", self.conditions)):
@@ -120,7 +118,10 @@ def check_size(tasks: int, runs_a_task: int) -> None:
 
 
 class Plan:
-    """The runs of `designs` on `cases`. Only the shapes and formats of `module` are read. A hosted model has none."""
+    """The runs of `designs` on `cases`. Only the shapes and formats of `module` are read. A hosted model has none.
+
+    `model` is what a condition's own sampler is given.
+    """
 
     def __init__(
         self,
@@ -132,6 +133,7 @@ class Plan:
         seed: int,
         n_bits: int,
         clean_runs: int,
+        model: Any = None,
     ) -> None:
         _refuse_repeats("task", [case.name for case in cases])
         self.module, self.designs, self.settings = module, designs, settings
@@ -139,17 +141,17 @@ class Plan:
         self.seed = whole_number("seed", seed)
         self.n_bits = whole_number("n_bits", n_bits, low=1)
         self.clean_runs = whole_number("clean_runs", clean_runs, low=1)
-        check = partial(resolve, module) if module else partial(refuse_hardware, "a hosted model")
-        self._replay = [tuple(sorted(check(faults), key=repr)) for faults in designs.replay]
+        self._replay = [self._checked(faults) for faults in designs.replay]
         _refuse_repeats("replay of", [" with ".join(map(repr, faults)) for faults in self._replay])
-        for faults in self._replay:
-            aim(settings.team, faults)
         if settings.guards:
             check_guards(settings.guards, module)
         self._cells: dict[tuple[str, int], int] = {}
+        self.samplers = {c.name: own_drawer(model, c, self._checked) for c in designs.conditions if c.draw}
+        self._drawers = dict(self.samplers)
+        built_in = [condition for condition in designs.conditions if not condition.draw]
         if module:
-            self._plan_draws(module)
-        elif designs.fresh or designs.strata or designs.conditions or designs.sweeps or designs.placebo:
+            self._plan_draws(module, built_in)
+        elif designs.fresh or designs.strata or built_in or designs.sweeps or designs.placebo:
             raise TypeError(
                 "Drawn faults flip bits, and a hosted model's weights are out of reach. "
                 "List API, tool or team faults, as in faults=ApiFault.catalogue()."
@@ -159,12 +161,20 @@ class Plan:
         self.runs_a_task = {design: n for design, n in counts.items() if n}
         check_size(len(cases), sum(counts.values()))
 
-    def _plan_draws(self, module: nn.Module) -> None:
+    def _checked(self, faults: tuple[Fault, ...]) -> tuple[Fault, ...]:
+        """The user's faults of one run, as runs store them."""
+        for fault in faults:
+            fault_fields(fault)
+        faults = resolve(self.module, faults) if self.module else refuse_hardware("a hosted model", faults)
+        aim(self.settings.team, faults)
+        return tuple(sorted(faults, key=repr))
+
+    def _plan_draws(self, module: nn.Module, conditions: list[Condition]) -> None:
         designs = self.designs
         self._uniform = Pool(module, n_bits=self.n_bits)
         self._strata = Strata(module, self.n_bits, designs.strata, {})
-        self._drawers = {c.name: drawer(module, c, self.n_bits) for c in designs.conditions}
-        for draw in self._drawers.values():
+        for condition in conditions:
+            self._drawers[condition.name] = draw = drawer(module, condition, self.n_bits)
             aim(self.settings.team, draw(0))
         self._format = get_format(self._uniform.draw(0).format)
         if designs.placebo and self.n_bits > self._format.mantissa_bits:
@@ -240,24 +250,28 @@ class Plan:
         if self.settings.guards:
             yield Draw(f"{task}:guarded", "guarded", 0)
         for n, faults in enumerate(self._replay):
-            yield Draw(f"{task}:replay:{digest(faults)[:12]}", "replay", n, faults)
+            yield Draw(f"{task}:replay:{digest(faults)[:12]}", "replay", n, faults, lot=n)
         for n in range(self.designs.fresh):
-            yield Draw(f"{task}:fresh:{n}", "fresh", n, (self._uniform.draw(seed, task, n),))
+            yield Draw(f"{task}:fresh:{n}", "fresh", n, (self._uniform.draw(seed, task, n),), lot=n)
         for stratum in self.designs.strata:
             for n in range(stratum.n):
                 fault = self._strata.draw(stratum.name, seed, task, "stratum", stratum.name, n)
-                yield Draw(f"{task}:stratum:{stratum.name}:{n}", "stratum", n, (fault,), stratum.name)
+                yield Draw(f"{task}:stratum:{stratum.name}:{n}", "stratum", n, (fault,), stratum.name, lot=n)
         for name, count in ((condition.name, condition.n) for condition in self.designs.conditions):
             for n in range(count):
                 faults = self._drawers[name](seed, task, "condition", name, n)
-                yield Draw(f"{task}:condition:{name}:{n}", "condition", n, faults, name)
+                yield Draw(f"{task}:condition:{name}:{n}", "condition", n, faults, name, lot=n)
         for (parameter, bit), count in self._cells.items():
             for n in range(count):
                 shape = self._shapes[parameter]
                 index = [int(digest(seed, task, parameter, n, axis), 16) % size for axis, size in enumerate(shape)]
                 fault = BitFlip(parameter, index, bit, format=self._format.name)
-                yield Draw(f"{task}:sweep:{parameter}:{bit}:{n}", "sweep", n, (fault,))
+                lot = int(digest(seed, task, parameter), 16) + n  # The bits of one weight share a run seed.
+                yield Draw(f"{task}:sweep:{parameter}:{bit}:{n}", "sweep", n, (fault,), lot=lot)
         for n in range(self.designs.placebo):
-            yield Draw(f"{task}:placebo:{n}", "placebo", n, (self._lowest.draw(seed, task, "placebo", n),))
-        for n in range(1, self.clean_runs):
-            yield Draw(f"{task}:clean:{n}", "clean", n)
+            yield Draw(f"{task}:placebo:{n}", "placebo", n, (self._lowest.draw(seed, task, "placebo", n),), lot=n)
+
+    def seeds(self, task: str) -> int:
+        """Over how many run seeds the task's faults are spread. Greedy runs are all alike, so they take the first."""
+        own = self.cases[task].suite.task.config.temperature
+        return self.clean_runs if (self.settings.temperature if self.settings.states("temperature") else own) else 1

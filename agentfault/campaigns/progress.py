@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +13,7 @@ from tqdm.auto import tqdm
 
 from agentfault.agents.hosted_model import HostedModel
 from agentfault.campaigns.local import MAX_GROUP_RUNS, Finished, Work, run_locally
-from agentfault.campaigns.plan import Plan, digest
+from agentfault.campaigns.plan import Draw, Plan, digest
 from agentfault.engine.model import Model
 from agentfault.records import Run
 from agentfault.studies.coverage import as_stored, joined
@@ -52,25 +51,43 @@ class Progress:
     def __init__(self, folder: Path, plan: Plan) -> None:
         self.folder, self.plan = folder, plan
         self.run_ids: set[str] = set()
-        self.twins: dict[str, list[_Twin]] = {}
+        self.twins: dict[tuple[str, int], list[_Twin]] = {}
+        """By task, and by what was added to the run seed."""
+        self.twin_ids: dict[str, str] = {}
+        """By fingerprint."""
+        sampled = []
         for place, line in read_lines(folder) if (folder / HEADER).exists() else ():
             self.run_ids.add(line["run_id"])
-            if line["design"] == "clean" and line["draw"] == 0:
+            if line["design"] == "clean":
                 with intact(place):
-                    self.twins.setdefault(line["task"], []).append(_Twin.of(Decoded(line, None).run))
+                    self.add_twin(line["run_id"], Decoded(line, None).run, line["draw"])
+            elif line["design"] == "condition" and line["stratum"] in plan.samplers:
+                sampled.append((line["task"], line["stratum"], line["draw"], line.get("faults", ())))
         # A folder without runs has nothing to protect.
         self.header = read_header(folder) if self.run_ids else {}
         self.refuse_differences("settings", plan.identity())
         self.strata = plan.join_strata(self.header.get("strata", {}))
         self.conditions = plan.join_conditions(self.header.get("conditions", {}))
+        for task, name, number, faults in sampled:
+            if set(faults) != set(drawn := plan.samplers[name](plan.seed, task, "condition", name, number)):
+                raise ValueError(
+                    f"{str(folder)!r} holds another study: condition {name!r} drew {faults!r:.200} there, and now "
+                    f"draws {drawn!r:.200}. Take all chance from `rng`, or give the new sampler another name."
+                )
 
-        stored = {task: parts for task, parts in self.header.get("tasks", {}).items() if task in self.twins}
+        tasks = {task for task, _ in self.twins}
+        stored = {task: parts for task, parts in self.header.get("tasks", {}).items() if task in tasks}
         self.definitions = stored | {task: plan.definition(task) for task in plan.cases}
         for task, parts in stored.items():
             ours = self.definitions[task]
             self.refuse_changes(task, [part for part in parts if parts[part] != ours.get(part, parts[part])])
-        self.unchecked = (self.twins.keys() - stored.keys()) & set(plan.own_tasks())
+        self.unchecked = (tasks - stored.keys()) & set(plan.own_tasks())
         """Own tasks from before format 3. Only a new clean run can show that they have changed."""
+
+    def add_twin(self, run_id: str, twin: Run, offset: int) -> None:
+        self.run_ids.add(run_id)
+        self.twin_ids[fingerprint(twin)] = run_id
+        self.twins.setdefault((twin.task, offset), []).append(_Twin.of(twin))
 
     def refuse_changes(self, task: str, parts: list[str]) -> None:
         if parts:
@@ -91,15 +108,21 @@ class Progress:
     def pending(self, most: int) -> Iterator[Work]:
         """What is left, in pieces of at most `most` runs and their twin."""
         for task, case in self.plan.cases.items():
-            draws = (draw for draw in self.plan.draws(task) if draw.run_id not in self.run_ids)
-            piece = tuple(islice(draws, most))
-            if piece or task not in self.twins or task in self.unchecked:
-                yield Work(task, piece, case.reply_prefix)
-            while piece := tuple(islice(draws, most)):
-                yield Work(task, piece, case.reply_prefix)
+            pieces: dict[int, list[Draw]] = {offset: [] for offset in range(self.plan.clean_runs)}
+            due = {k for k in pieces if (task, k) not in self.twins} | ({0} if task in self.unchecked else set())
+            seeds = self.plan.seeds(task)
+            for draw in (draw for draw in self.plan.draws(task) if draw.run_id not in self.run_ids):
+                (piece := pieces[offset := draw.lot % seeds]).append(draw)
+                if len(piece) == most:
+                    yield Work(task, tuple(piece), case.reply_prefix, offset)
+                    piece.clear()
+                    due.discard(offset)
+            for offset, piece in pieces.items():
+                if piece or offset in due:
+                    yield Work(task, tuple(piece), case.reply_prefix, offset)
 
     def left(self) -> int:
-        unpaired = sum(task not in self.twins for task in self.plan.cases)
+        unpaired = sum((task, k) not in self.twins for task in self.plan.cases for k in range(self.plan.clean_runs))
         return unpaired + sum(len(work.draws) for work in self.pending(1_000))
 
 
@@ -147,14 +170,14 @@ class Recorder:
         self._writer.declare(progress.header | {"tasks": known})
 
     def keep(self, finished: Finished) -> None:
-        draw, run, twin = finished.draw, finished.run, finished.twin
+        draw, run, twin, offset = finished.draw, finished.run, finished.twin, finished.offset
         if draw is None:
-            self._check_twin(twin)
-            if twin.task not in self.progress.twins:
-                self._keep_twin(twin)
+            self._check_twin(twin, offset)
+            if (twin.task, offset) not in self.progress.twins:
+                self._keep_twin(twin, offset)
                 self._bar.update()
         elif draw.run_id not in self.progress.run_ids:
-            pair = None if draw.design == "clean" else (self._keep_twin(twin), twin)
+            pair = self._keep_twin(twin, offset), twin
             self._writer.add(draw.run_id, run, design=draw.design, stratum=draw.stratum, draw=draw.number, twin=pair)
             self.progress.run_ids.add(draw.run_id)
             self._bar.update()
@@ -165,14 +188,15 @@ class Recorder:
                 "scores and costs depend on the cap. Consider a study with a higher max_tokens.",
             )
 
-    def _check_twin(self, twin: Run) -> None:
+    def _check_twin(self, twin: Run, offset: int) -> None:
         """Compare a new clean run with the stored ones of its task."""
         progress, task, new = self.progress, twin.task, _Twin.of(twin)
         if twin.numerics != self._numerics:
             self.check_model(twin.numerics)
-        stored = progress.twins.get(task, [])
-        progress.refuse_changes(task, ["prompt or tools"] * any(old.prompt != new.prompt for old in stored))
-        if task in progress.unchecked:
+        stored = progress.twins.get((task, offset), [])
+        prompts = {old.prompt for old in (*stored, *progress.twins.get((task, 0), ()))}
+        progress.refuse_changes(task, ["prompt or tools"] * bool(prompts - {new.prompt}))
+        if task in progress.unchecked and not offset:
             alike = [old for old in stored if old.replies == new.replies and not twin.settings.get("grader")]
             moved = any(new.scores.get(name, value) != value for old in alike for name, value in old.scores.items())
             progress.refuse_changes(task, ["check"] * moved)
@@ -186,14 +210,16 @@ class Recorder:
                 "new twin. If its tools or its scorer do not repeat themselves, that noise will be blamed on faults.",
             )
 
-    def _keep_twin(self, twin: Run) -> str:
-        """A twin is named by its content, so a faulted run can never be read against another than its own."""
-        twin_id = f"{twin.task}:twin:{fingerprint(twin)}"
-        if twin_id not in self.progress.run_ids:
-            self._writer.add(twin_id, twin)
-            self.progress.run_ids.add(twin_id)
-            self.progress.twins.setdefault(twin.task, []).append(_Twin.of(twin))
-        return twin_id
+    def _keep_twin(self, twin: Run, offset: int) -> str:
+        """A twin is found by its content, so a faulted run can never be read against another than its own."""
+        progress, content = self.progress, fingerprint(twin)
+        if content not in progress.twin_ids:
+            first = offset and (twin.task, offset) not in progress.twins
+            twin_id = f"{twin.task}:clean:{offset}" if first else f"{twin.task}:twin:{content}"
+            if twin_id not in progress.run_ids:
+                self._writer.add(twin_id, twin, draw=offset)
+            progress.add_twin(twin_id, twin, offset)
+        return progress.twin_ids[content]
 
     def _warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:

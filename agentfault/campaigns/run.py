@@ -57,7 +57,8 @@ def run_campaign(
     if chosen.team:
         chosen.team.refuse_injected(model)
     designs = Designs(faults)
-    plan = Plan(subject.module, resolve_tasks(tasks), designs, chosen, seed=seed, n_bits=n_bits, clean_runs=clean_runs)
+    cases = resolve_tasks(tasks)
+    plan = Plan(subject.module, cases, designs, chosen, seed=seed, n_bits=n_bits, clean_runs=clean_runs, model=model)
     with ExitStack() as stack:
         if address is not None:
             source = check_portable(subject.source, plan)

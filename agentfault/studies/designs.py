@@ -1,5 +1,6 @@
 """Ways to choose a campaign's faults, besides a count of fresh ones and a list to replay."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,19 +67,33 @@ class Stratum:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Condition:
-    """A named kind of hardware fault, with its own `n` fresh draws a task, which no table pools with any others.
+    """A named kind of fault, with its own `n` fresh draws a task, which no table pools with any others.
 
-        faults=[Condition("one bit", 10, n_bits=1), Condition("stuck", 10, kind="stuck", value=1)]
+        faults = [af.Condition("one bit", 10, n_bits=1), af.Condition("stuck", 10, kind="stuck", value=1)]
 
-    `kind` is "flip" or "stuck" (at `value`) for `n_bits` bits in each of `weights` weights, "errors" for a `BitErrors`
-    of this `rate`, or "activation" or "cache" for one transient flip, in the first `tokens` of the first `turns`.
-    `scale`, `start`, `stop` and `agent` go to each fault, and the filters are those of `sample_faults`.
+    Args:
+        name: Its name in the tables.
+        n: Draws a task.
+        draw: Your own sampler, in place of all the other keywords. `draw(model, rng)` returns a built-in fault, or a
+            tuple that acts together. `rng` is a numpy `Generator` fixed by the seed, the task, `name` and the draw's
+            number, and must be its only source of chance.
+        kind: "flip" or "stuck" for bits of weights, "errors" for a `BitErrors`, or "activation" or "cache" for one
+            transient flip.
+        n_bits: Bits in each weight or value. The default is the campaign's.
+        weights: How many weights one draw hits.
+        rate: That of the `BitErrors`.
+        value: What bits are stuck at, 0 or 1.
+        scale: As in `BitFlip`, like `start`, `stop` and `agent`.
+        turns: A transient flip lands in the first `turns` turns.
+        tokens: And in the first `tokens` tokens of the reply.
+        layers: As in `sample_faults`, like `modules`, `bits` and `include_bits`.
     """
 
     name: str
     n: int
     kind: str
     keywords: dict[str, Any]
+    draw: Callable[..., Any] | None
 
     @checks_keywords
     def __init__(
@@ -86,6 +101,7 @@ class Condition:
         name: str,
         n: int,
         *,
+        draw: Callable[..., Any] | None = None,
         kind: str = "flip",
         n_bits: int | None = None,
         weights: int = 1,
@@ -108,6 +124,8 @@ class Condition:
             )
         if not isinstance(kind, str) or kind not in _KINDS:
             raise unknown("kind of condition", kind, _KINDS)
+        if draw is not None and not callable(draw):
+            raise TypeError(f"draw must be a function of (model, rng) that returns a fault, not {draw!r:.200}.")
         counts = {"n_bits": n_bits, "turns": turns, "tokens": tokens}
         given: dict[str, Any] = {
             **{key: whole_number(key, number, low=1) for key, number in counts.items() if number is not None},
@@ -120,6 +138,8 @@ class Condition:
             **spelt(layers=layers, modules=modules, bits=bits, include_bits=include_bits),
         }
         keywords = {key: item for key, item in given.items() if item is not None}
+        if draw and (others := [*keywords, *["kind"] * (kind != "flip")]):
+            raise ValueError(f"Condition {name!r} has its own draw, so it takes no {others[0]}.")
         for key, item in keywords.items():
             if key not in _KINDS[kind]:
                 fitting = " or ".join(f"kind={other!r}" for other in _KINDS if key in _KINDS[other])
@@ -129,15 +149,15 @@ class Condition:
         for key, example in (("value", 1), ("rate", 1e-8)):
             if key in _KINDS[kind] and key not in keywords:
                 raise ValueError(f"Condition {name!r} is of the kind {kind!r}, which needs a {key}: {key}={example}.")
-        vars(self).update(name=name, n=whole_number("n", n, low=1), kind=kind, keywords=keywords)
+        vars(self).update(name=name, n=whole_number("n", n, low=1), kind=kind, keywords=keywords, draw=draw)
 
     @property
     def definition(self) -> dict[str, Any]:
         """What a study stores of it."""
-        return {"kind": self.kind, **self.keywords}
+        return {"kind": "own"} if self.draw else {"kind": self.kind, **self.keywords}
 
     def __repr__(self) -> str:
-        return f"Condition({self.name!r}, {self.n}{_written(self.definition)})"
+        return f"Condition({self.name!r}, {self.n}{_written({'draw': self.draw} if self.draw else self.definition)})"
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,6 +9,7 @@ from agentfault.campaigns.plan import Designs, Plan
 from agentfault.settings import Settings
 from agentfault.studies.store import read_store
 from agentfault.tasks.registry import resolve_tasks
+from tests.agents.test_hosted_model import speaker
 from tests.campaigns.studies import tasks
 from tests.tiny import tiny_model, tiny_module
 
@@ -128,3 +129,53 @@ def test_a_study_of_conditions_equals_the_plain_engine_and_keeps_them_apart(tmp_
         assert (trace.layers.to_numpy() != 0).any() == fired, condition
         if condition == "late":
             assert trace.first_divergence is None or trace.first_divergence.token >= 3
+
+
+def a_row(model, rng):
+    name = "model.layers.0.self_attn.q_proj.weight"
+    rows, _ = model.module.get_parameter(name).shape
+    row = int(rng.integers(rows))
+    return tuple(af.BitFlip(name, (row, column), int(rng.integers(16))) for column in range(3))
+
+
+def own_campaign(model, out, *conditions, n_tasks=1, **keywords):
+    return af.run_campaign(model, tasks(n_tasks), faults=conditions, out=out, max_tokens=3, progress=False, **keywords)
+
+
+@pytest.mark.filterwarnings("ignore:The clean run of .* reaches the cap")
+def test_a_sampler_of_ones_own_depends_on_the_seed_the_task_the_name_and_the_number(tmp_path):
+    model = tiny_model()
+    small = own_campaign(model, tmp_path, Condition("row", 1, draw=a_row)).runs.set_index("run_id").fault.dropna()
+    both = Condition("other", 1, draw=a_row), Condition("row", 2, draw=a_row)
+    large = own_campaign(model, tmp_path, *both, n_tasks=2)
+    faults = large.runs.set_index("run_id").fault.dropna()
+    assert faults.nunique() == 6
+    assert list(faults[small.index]) == list(small)
+    assert not set(own_campaign(model, None, *both, seed=1).runs.fault.dropna()) & set(faults)
+    assert len(large.run("say/1:condition:row:1").faults) == 3
+    assert set(af.load_results(tmp_path).outcomes().condition) == {"row", "other"}
+    with pytest.raises(ValueError, match=r"condition 'row' drew .* and now draws"):
+        own_campaign(model, tmp_path, Condition("row", 3, draw=lambda model, rng: a_row(model, rng)[0]))
+
+
+def test_a_sampler_may_draw_faults_for_a_hosted_model(tmp_path):
+    condition = Condition("api", 3, draw=lambda model, rng: rng.choice(af.ApiFault.catalogue()))
+    for _ in range(2):
+        assert (own_campaign(speaker("Yes."), tmp_path, condition).runs.condition == "api").sum() == 3
+
+
+@pytest.mark.parametrize(
+    ("draw", "keywords", "message"),
+    [
+        (lambda *_: None, {}, "must draw a fault"),
+        (lambda *_: (), {}, "must draw a fault"),
+        (lambda *_: af.BitFlip("nowhere", 0, 1), {}, "In condition 'own'.*nowhere"),
+        ("a_row", {}, "must be a function"),
+        (a_row, {"layers": 0}, "takes no layers"),
+        (a_row, {"kind": "cache"}, "takes no kind"),
+    ],
+)
+def test_a_bad_sampler_is_refused_before_any_run(draw, keywords, message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        own_campaign(tiny_model(), tmp_path, Condition("own", 1, draw=draw, **keywords))
+    assert not list(tmp_path.glob("runs-*"))

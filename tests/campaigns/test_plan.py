@@ -36,7 +36,7 @@ def test_a_draw_depends_only_on_the_seed_the_task_and_its_number():
 def test_the_size_is_the_number_of_draws_and_twins():
     mixed = plan([A, (A, B), 4, QUERY, af.placebo(2), af.sweep(layers=0), af.sweep(bits=14, n=2)], clean_runs=3)
     ids = [draw.run_id for task in mixed.cases for draw in mixed.draws(task)]
-    assert mixed.size == len(set(ids)) + 3 == len(ids) + 3
+    assert mixed.size == len(set(ids)) + 9 == len(ids) + 9
 
 
 def test_a_tuple_acts_together_and_a_list_in_turn():

@@ -43,7 +43,6 @@ def test_every_stored_run_is_what_run_agent_gives(model, tmp_path):
     assert results.runs.design.value_counts().to_dict() == designs
     assert results.runs.outcome.nunique() > 1
     entries = read_store(tmp_path).entries
-    assert [entry.run.settings["run_seed"] for entry in entries] == [4, 5, *[4] * 9]
     for entry in entries:
         with af.inject(model, *entry.run.faults):
             live = af.run_agent(model, tasks(1), **entry.run.settings)
@@ -51,6 +50,40 @@ def test_every_stored_run_is_what_run_agent_gives(model, tmp_path):
         assert entry.run.turns[0].prompt_ids == live.turns[0].prompt_ids
         if entry.twin_id:
             assert af.trace(results.run(entry.twin_id), entry.run).outcome in set(results.runs.outcome)
+
+
+def seeds(results):
+    """The run seed of each faulted run of the first task, which must be its twin's too."""
+    runs = results.runs.set_index("run_id")
+    faulted = runs[runs.twin_id.notna()]
+    assert list(faulted.run_seed) == list(runs.run_seed[faulted.twin_id])
+    return list(faulted.run_seed[faulted.task == "say/0"])
+
+
+def test_faults_are_spread_over_the_run_seeds_at_a_temperature(model, tmp_path):
+    warm = {"temperature": 0.7, "run_seed": 4}
+    first = campaign(model, tmp_path, faults=2, **warm)
+    grown = campaign(model, tmp_path, faults=6, clean_runs=3, **warm)
+    assert seeds(first) == [4, 4]
+    assert seeds(grown) == [4, 4, 6, 4, 5, 6]
+    assert len(grown.runs) == stored_lines(tmp_path) == 18
+    assert {"say/0:clean:1", "say/0:clean:2"} < set(grown.runs.twin_id)
+    assert grown.runs.in_rates.all()
+
+    greedy = campaign(model, None, faults=6, clean_runs=3)
+    assert seeds(greedy) == [0] * 6
+    assert list(greedy.runs.fault.dropna()) == list(grown.runs.fault.dropna())
+
+
+def test_a_seed_whose_clean_run_has_changed_gets_a_new_twin(tmp_path):
+    warm = {"n_tasks": 1, "temperature": 0.7, "clean_runs": 2}
+    campaign(scripted_model(["Yes."]), tmp_path, faults=2, **warm)
+    with pytest.warns(UserWarning, match="differs from the stored one"):
+        results = campaign(scripted_model(["No."]), tmp_path, faults=4, **warm)
+    assert seeds(results) == [0, 1, 0, 1]
+    twins = results.runs.twin_id.dropna()
+    assert [results.run(twin).turns[0].text for twin in twins] == ["Yes.", "Yes.", "No.", "No."]
+    assert results.runs.query("design == 'clean'").in_rates.sum() == 2
 
 
 def test_it_takes_every_setting_of_run_agent_with_the_same_default():
@@ -89,6 +122,7 @@ def test_a_finished_study_runs_nothing(tmp_path):
     assert not model.engine.requests
 
 
+@pytest.mark.slow
 def test_a_killed_campaign_goes_on_to_the_rows_of_an_unbroken_one(model, tmp_path):
     code = "import sys; from tests.campaigns.test_run import *; campaign(tiny_model(), sys.argv[1], 6, faults=12)"
     killed = tmp_path / "killed"
