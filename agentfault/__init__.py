@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from agentfault.faults.tool import ToolFault as ToolFault
     from agentfault.faults.transient import ActivationFlip as ActivationFlip
     from agentfault.faults.transient import CacheFlip as CacheFlip
+    from agentfault.faults.weight import WeightFault as WeightFault
     from agentfault.findings.teams import assess_team as assess_team
     from agentfault.findings.teams import compare_teams as compare_teams
     from agentfault.guards.protocol import Guard as Guard
@@ -78,6 +79,7 @@ _HOMES = {
     "TeamFault": "faults.team",
     "ToolFault": "faults.tool",
     "Trace": "analysis.tracing",
+    "WeightFault": "faults.weight",
     "assess_team": "findings.teams",
     "compare_teams": "findings.teams",
     "diagnose": "analysis.diagnosis",

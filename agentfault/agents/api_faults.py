@@ -7,7 +7,7 @@ from typing import Any
 
 from agentfault.agents.tool_faults import ToolLayer
 from agentfault.faults.api import ApiFault
-from agentfault.faults.api_effects import Reply, ReplyCall
+from agentfault.faults.api_effects import ApiReply, ReplyCall
 from agentfault.faults.api_injector import WIRE_ERRORS, ApiInjector
 from agentfault.faults.base import Fault
 from agentfault.faults.tool import ToolFault
@@ -64,9 +64,9 @@ class ApiLayer(Layer):
         return answer.rewritten(delivered.content, [_call(call) for call in delivered.calls], reason)
 
 
-def _reply(answer: Answer) -> Reply:
+def _reply(answer: Answer) -> ApiReply:
     calls = (ReplyCall(call.name, None if call.parse_error else call.arguments, call) for call in answer.turn.calls)
-    return Reply(answer.content, tuple(calls), answer.turn.stop_reason)
+    return ApiReply(answer.content, tuple(calls), answer.turn.stop_reason)
 
 
 def _call(call: ReplyCall) -> Call:

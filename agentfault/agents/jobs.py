@@ -19,8 +19,8 @@ from agentfault.agents.provider import CONCURRENCY
 from agentfault.errors import whole_number
 from agentfault.faults.base import Fault
 from agentfault.faults.hosted import refuse_hardware
+from agentfault.faults.resolving import resolve
 from agentfault.faults.showing import describe
-from agentfault.faults.sites import resolve
 from agentfault.records import Run
 from agentfault.settings import Settings
 from agentfault.tasks.base import Case

@@ -121,7 +121,7 @@ class Writer:
 
     def _record(self, hit: Hit, ask: Ask) -> None:
         fault, form = hit.fault, hit.form
-        place = f"{fault.site} at position {hit.position}, in the step for token {fault.token}"
+        place = f"{fault.place} at position {hit.position}, in the step for token {fault.token}"
         before, after = (f"{form.value(bits):.6g} (0x{bits:0{form.width // 4}X})" for bits in (hit.old, hit.new))
         self.log.fire(fault, agent=ask.agent, turn=ask.number, place=place, before=before, after=after)
 

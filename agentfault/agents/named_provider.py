@@ -17,7 +17,7 @@ from agentfault.engine.loading import load_model
 from agentfault.engine.model import Model
 from agentfault.errors import unknown
 from agentfault.faults.kinds import parse_faults
-from agentfault.faults.sites import resolve
+from agentfault.faults.resolving import resolve
 from agentfault.settings import SETTINGS, Settings
 
 _SETTINGS = tuple(name for name in SETTINGS if name not in ("grader", "retries", "team", "guards"))

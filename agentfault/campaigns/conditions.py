@@ -13,8 +13,8 @@ from agentfault.faults.base import Fault
 from agentfault.faults.biterrors import BitErrors
 from agentfault.faults.bitflip import BitFlip, StuckAt
 from agentfault.faults.filters import chance
+from agentfault.faults.resolving import resolve
 from agentfault.faults.sampling import Pool
-from agentfault.faults.sites import resolve
 from agentfault.faults.transient import ActivationFlip, CacheFlip, Transient
 from agentfault.studies.designs import Condition
 

@@ -15,8 +15,8 @@ from agentfault.errors import whole_number
 from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import BitFlip
 from agentfault.faults.hosted import refuse_hardware
+from agentfault.faults.resolving import resolve
 from agentfault.faults.sampling import Pool
-from agentfault.faults.sites import resolve
 from agentfault.guards import check_guards
 from agentfault.settings import Settings
 from agentfault.studies.designs import Condition, Design, Placebo, Stratum, Sweep

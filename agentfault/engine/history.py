@@ -5,45 +5,12 @@ engine's own caches never decide a result: a position that has left them is comp
 """
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from agentfault.faults.base import Fault, Moment
-from agentfault.faults.bitflip import Timed
-from agentfault.faults.transient import CacheFlip, Transient
+from agentfault.engine.requests import Past, Request, Stretch, Strike
+from agentfault.faults.base import Fault, at_site
 from agentfault.records import common_length
-
-if TYPE_CHECKING:
-    from agentfault.engine.requests import Request
-
-
-@dataclass(frozen=True)
-class Strike:
-    """A transient fault, with the position of the value that it flips."""
-
-    fault: Transient
-    position: int
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """Positions from `start` that are computed with the same `weights` and bounds. `strikes` come at the first."""
-
-    start: int
-    weights: tuple[Timed, ...] = ()
-    strikes: tuple[Strike, ...] = ()
-    clip: tuple[float, ...] | None = None
-    clip_first: tuple[float, ...] | None = None
-
-
-@dataclass(frozen=True)
-class Past:
-    """What an agent's cache holds, and the latest `moment` that the agent has reached."""
-
-    tokens: tuple[int, ...] = field(default=(), repr=False)
-    stretches: tuple[Stretch, ...] = ()
-    moment: Moment = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -79,19 +46,17 @@ class Timeline:
         return marks
 
 
-def timeline_of(request: "Request") -> Timeline:
+def timeline_of(request: Request) -> Timeline:
     """Token n of the reply is computed at position `last + n`. The rest of the prompt is read with token 0."""
     past, turn, watch, last = request.past, request.turn, request.watch, len(request.prompt) - 1
     kept = 0 if watch.afresh else min(common_length(past.tokens, request.prompt), last)
-    weights = [fault for fault in request.faults if isinstance(fault, Timed)]
+    weights = at_site(request.faults, "weight")
     # A flipped entry that is kept stays flipped, even if the position at which it was hit is not.
     lost = (strike for part in past.stretches if part.start >= kept for strike in part.strikes)
     strikes = {kept: [strike for strike in lost if strike.position < kept]}
-    for fault in request.faults:
-        if isinstance(fault, Transient) and fault.turn == turn:
-            start = last + fault.token
-            if (position := fault.entry(start) if isinstance(fault, CacheFlip) else start) is not None:
-                strikes.setdefault(start, []).append(Strike(fault, position))
+    for fault in at_site(request.faults, "activation", "cache"):
+        if fault.turn == turn and (position := fault.entry(last + fault.token)) is not None:
+            strikes.setdefault(last + fault.token, []).append(Strike(fault, position))
     moments = (moment for fault in weights for moment in (fault.start, fault.stop) if moment)
     stretches = [part for part in past.stretches if part.start < kept]
     for start in sorted({*strikes, *(last + token for at, token in moments if at == turn and token)}):
@@ -110,17 +75,17 @@ class SimulatedCache:
         self.pasts: dict[str, Past] = {}
         self._struck: set[Fault] = set()
 
-    def prepare(self, agent: str, request: "Request") -> "Request":
+    def prepare(self, agent: str, request: Request) -> Request:
         """`request` with that agent's past, and with the faults that can still reach it."""
         faults = tuple(fault for fault in request.faults if fault not in self._struck)
         return replace(request, faults=faults, past=self.pasts.get(agent, Past()))
 
-    def note(self, agent: str, request: "Request", reply: Sequence[int]) -> list[Fault]:
+    def note(self, agent: str, request: Request, reply: Sequence[int]) -> list[Fault]:
         """Take in the reply to a prepared request, and return those of its faults whose moment came."""
         timeline, tokens = timeline_of(request), (*request.prompt, *reply[:-1])
         stretches = tuple(part for part in timeline.stretches if part.start < len(tokens))
         self.pasts[agent] = Past(tokens, stretches, max((request.turn, len(reply) - 1), request.past.moment))
         met = set(Timeline(stretches[stretches.index(timeline.at(timeline.kept)) :]).faults)
         came = [fault for fault in request.faults if fault in met]
-        self._struck.update(fault for fault in came if isinstance(fault, Transient))
+        self._struck.update(at_site(came, "activation", "cache"))
         return came

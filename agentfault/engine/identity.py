@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from agentfault.faults.showing import steady_weights, values_under
-from agentfault.faults.sites import as_integers
+from agentfault.faults.storage import as_integers
 
 ARITHMETIC = "overflows as eager attention does"
 """Changes whenever the engine comes to compute something else."""

@@ -26,8 +26,8 @@ from agentfault.bits import FORMATS, QUANTISED, get_format
 from agentfault.engine.model import Model
 from agentfault.errors import checks_keywords, nearest
 from agentfault.faults.quantised import quantise
+from agentfault.faults.resolving import STORAGE_ATTRIBUTE, storage_in
 from agentfault.faults.showing import shows_faults
-from agentfault.faults.sites import STORAGE_ATTRIBUTE, storage_in
 
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 TESTED_MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")

@@ -15,11 +15,11 @@ from agentfault.engine.architectures import context_length, decoder_blocks
 from agentfault.engine.chat import ChatFormat
 from agentfault.engine.history import SimulatedCache, Timeline, timeline_of
 from agentfault.engine.identity import ARITHMETIC, hooks, machine, state
-from agentfault.engine.overflow import Site
+from agentfault.engine.overflow import NonFinite
 from agentfault.engine.requests import Request
 from agentfault.engine.scheduler import Engine
 from agentfault.faults.base import Fault
-from agentfault.faults.sites import resolve
+from agentfault.faults.resolving import resolve
 from agentfault.records import Turn
 
 _NOT_ITS_OWN = ", which is agentfault's and not the model's own"
@@ -118,7 +118,7 @@ class Model:
 
         return self.engine.call(partial(measure, len(tokens)) if self.shortcuts else causal)
 
-    def first_overflow(self, faults: Iterable[Fault], turns: Sequence[Turn]) -> Site | None:
+    def first_overflow(self, faults: Iterable[Fault], turns: Sequence[Turn]) -> NonFinite | None:
         """Where a value in the blocks first overflows, as the last of a run's `turns` is computed under `faults`."""
         prompt, last = turns[-1].prompt_ids, turns[-1]
         tokens = [*prompt, *last.token_ids[: -1 if last.nonfinite_at is None else last.nonfinite_at]]

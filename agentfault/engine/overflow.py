@@ -13,7 +13,7 @@ from agentfault.engine.architectures import decoder_blocks, linear_layers, norms
 
 
 @dataclass
-class Site(Exception):
+class NonFinite(Exception):
     """Where a value overflowed. It is raised to end the pass there."""
 
     layer: int
@@ -21,7 +21,9 @@ class Site(Exception):
     position: int
 
 
-def first_overflow(source: nn.Module, blocks: Sequence[nn.Module], read: Callable[[], Site | None]) -> Site | None:
+def first_overflow(
+    source: nn.Module, blocks: Sequence[nn.Module], read: Callable[[], NonFinite | None]
+) -> NonFinite | None:
     """Watch `blocks`, the engine's copies of those of `source`, while `read` runs tokens through them in order.
 
     A norm squares its input, so it overflows on a finite one, and then gives zeros.
@@ -34,7 +36,7 @@ def first_overflow(source: nn.Module, blocks: Sequence[nn.Module], read: Callabl
         if not values.isfinite().all():
             by_position = values.movedim(values.shape.index(rows), 0) if rows in values.shape[:-1] else values
             bad = ~by_position.reshape(rows, -1).isfinite().all(dim=1)
-            raise Site(layer, place, seen[layer] - rows + int(bad.nonzero()[0]))
+            raise NonFinite(layer, place, seen[layer] - rows + int(bad.nonzero()[0]))
 
     def enter(layer: int, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         nonlocal rows
@@ -63,5 +65,5 @@ def first_overflow(source: nn.Module, blocks: Sequence[nn.Module], read: Callabl
                     hooks.enter_context(part.register_forward_hook(partial(after, layer, name)))
         try:
             return read()
-        except Site as site:
-            return site.with_traceback(None)
+        except NonFinite as found:
+            return found.with_traceback(None)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from agentfault.engine.architectures import decoder_blocks, shapes_scores
 from agentfault.engine.weights import Product, Weights, by_parameter
-from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import WeightFault
+from agentfault.faults.base import Fault, at_site
+from agentfault.faults.resolving import expand
 from agentfault.faults.showing import steady_weights, values_under
-from agentfault.faults.transient import Transient
+from agentfault.faults.weight import WeightFault
 
 MAX_PATCHED = 128
 """The most faulted weights that are patched. For more, it is cheaper to rebuild their matrices."""
@@ -42,12 +42,12 @@ class Patcher:
     def first_layer(self, faults: Iterable[Fault]) -> int:
         """The lowest block whose output can differ from the clean model's, and at most the last."""
         listed = list(faults)
-        layers = [fault.layer for fault in listed if isinstance(fault, Transient)]
-        layers += [self._layer_of[fault.parameter] or 0 for fault in self._weights.flips(listed)]
+        layers = [fault.layer for fault in at_site(listed, "activation", "cache")]
+        layers += [self._layer_of[fault.parameter] or 0 for fault in expand(self._weights.source, listed)]
         return min(layers, default=self._last_layer)
 
     def split(self, faults: Iterable[Fault], *, patch: bool = True) -> Split:
-        weights, flips = self._weights, self._weights.flips(faults)
+        weights, flips = self._weights, expand(self._weights.source, faults)
         scored = frozenset(self._layer_of[name] for name in by_parameter(flips) if shapes_scores(name))
         scored -= {self._last_layer}
         if not patch or len(flips) > MAX_PATCHED:

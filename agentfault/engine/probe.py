@@ -24,7 +24,7 @@ from agentfault.engine.weights import Weights, kernel_for, matrix_of
 from agentfault.engine.workspace import Workspace
 from agentfault.faults.shapes import attention_shape
 from agentfault.faults.showing import steady_weights, values_under
-from agentfault.faults.sites import as_integers
+from agentfault.faults.storage import as_integers
 
 PATCH_WIDTH = 64
 NORM_ROWS = 16

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from agentfault.bits import Format, get_format
-from agentfault.engine.history import Past
-from agentfault.faults.base import Fault
+from agentfault.faults.base import Fault, Moment
 from agentfault.faults.transient import Transient
+from agentfault.faults.weight import Timed
 from agentfault.records import StopReason
 
 ENGINES = ("fast", "plain")
@@ -35,6 +35,34 @@ class Watch:
 
 
 @dataclass(frozen=True)
+class Strike:
+    """A transient fault, with the position of the value that it flips."""
+
+    fault: Transient
+    position: int
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Positions from `start` that are computed with the same `weights` and bounds. `strikes` come at the first."""
+
+    start: int
+    weights: tuple[Timed, ...] = ()
+    strikes: tuple[Strike, ...] = ()
+    clip: tuple[float, ...] | None = None
+    clip_first: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Past:
+    """What an agent's cache holds, and the latest `moment` that the agent has reached."""
+
+    tokens: tuple[int, ...] = field(default=(), repr=False)
+    stretches: tuple[Stretch, ...] = ()
+    moment: Moment = (0, 0)
+
+
+@dataclass(frozen=True)
 class Request:
     """One reply to write, under exactly `faults`.
 
@@ -55,7 +83,7 @@ class Request:
     on_tokens: Callable[[list[int]], None] | None = field(default=None, compare=False)
     watch: Watch = Watch()
     turn: int = 0
-    past: Past = Past()  # noqa: RUF009
+    past: Past = Past()
     reuse: bool = False
     top_k: int = 0
     top_p: float = 1.0

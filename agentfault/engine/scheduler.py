@@ -15,10 +15,8 @@ from agentfault.engine.probe import set_up
 from agentfault.engine.requests import ENGINES, ContextError, Reply, Request
 from agentfault.engine.writing import Writing
 from agentfault.errors import unknown, whole_number
-from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import Timed
-from agentfault.faults.sites import resolve
-from agentfault.faults.transient import CacheFlip
+from agentfault.faults.base import Fault, at_site
+from agentfault.faults.resolving import resolve
 
 T = TypeVar("T")
 
@@ -62,8 +60,8 @@ class Engine:
 
     def check(self, faults: Iterable[Fault]) -> None:
         """Refuse the faults that this model cannot take exactly."""
-        for fault in () if self.setup.shortcuts else faults:
-            if isinstance(fault, CacheFlip) or (isinstance(fault, Timed) and not fault.lasting):
+        for fault in () if self.setup.shortcuts else at_site(faults, "weight", "cache"):
+            if fault.site == "cache" or not fault.lasting:
                 raise ValueError(
                     f"This model cannot take {fault!r:.200}. It runs without shortcuts, since {self.setup.why_none}, "
                     "and a prompt read in two parts would then round unlike its twin's. "

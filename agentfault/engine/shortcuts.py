@@ -22,16 +22,16 @@ from agentfault.engine.attention import BLOCK
 from agentfault.engine.batch import Batch, Span
 from agentfault.engine.drafts import CleanReplies, Drafter
 from agentfault.engine.history import Timeline
-from agentfault.engine.overflow import Site, first_overflow
+from agentfault.engine.overflow import NonFinite, first_overflow
 from agentfault.engine.patches import Patcher, Split
 from agentfault.engine.prefixes import Prefixes
 from agentfault.engine.taps import Places, Tap
 from agentfault.engine.weights import Weights
 from agentfault.engine.workspace import Workspace
 from agentfault.engine.writing import Writing
-from agentfault.faults.bitflip import WeightFault
 from agentfault.faults.shapes import attention_shape
 from agentfault.faults.showing import steady_weights
+from agentfault.faults.weight import WeightFault
 from agentfault.records import common_length
 
 SHORTCUTS = ("drafts", "start at the faulted layer", "shared prefixes", "mixed batches")
@@ -140,11 +140,11 @@ class ShortcutRunner:
         outputs, _ = self._read(tokens, timeline)
         return [torch.cat(outputs.pop(layer)) for layer in range(self._layers)]
 
-    def first_overflow(self, tokens: list[int], n_prompt: int, timeline: Timeline) -> Site | None:
-        def read() -> Site | None:
+    def first_overflow(self, tokens: list[int], n_prompt: int, timeline: Timeline) -> NonFinite | None:
+        def read() -> NonFinite | None:
             _, workspace = self._read(tokens, timeline)
             masked = len(timeline.stretches) == 1 and workspace.masked_overflow(n_prompt, self._dtype)
-            return Site(masked[0], "masked attention scores", masked[1]) if masked else None
+            return NonFinite(masked[0], "masked attention scores", masked[1]) if masked else None
 
         return first_overflow(self.weights.source, self._blocks, read)
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from agentfault.engine.architectures import decoder_blocks, watched
 from agentfault.engine.history import Timeline
-from agentfault.engine.overflow import Site, first_overflow
+from agentfault.engine.overflow import NonFinite, first_overflow
 from agentfault.engine.taps import Gauge, Places, Rows, Tap
 from agentfault.engine.weights import Weights
 from agentfault.engine.writing import Writing
+from agentfault.faults.resolving import expand
 from agentfault.faults.showing import steady_weights
 
 
@@ -66,7 +67,7 @@ class StockRunner:
         self._forward(tokens, 0, timeline, Tap(timeline, self.places, 0), None, outputs)
         return outputs
 
-    def first_overflow(self, tokens: list[int], n_prompt: int, timeline: Timeline) -> Site | None:
+    def first_overflow(self, tokens: list[int], n_prompt: int, timeline: Timeline) -> NonFinite | None:
         def read() -> None:
             tap, cache, start = Tap(timeline, self.places, 0), None, 0
             for end in range(n_prompt, len(tokens) + 1):
@@ -100,7 +101,7 @@ class StockRunner:
                     after(block, outputs.append)
             for place, name in enumerate(self.places.names if tap.measures else ()):
                 after(module.get_submodule(name), partial(gauge.visit, place))
-            self.weights.wear(self.weights.flips(timeline.stretches[0].weights))
+            self.weights.wear(expand(self.weights.source, timeline.stretches[0].weights))
             output = module(torch.tensor([tokens], device=device), cache=cache, use_cache=True, logits_to_keep=1)
         gauge.close()
         return output

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from agentfault.bits import get_format, mask
+from agentfault.bits import get_format
 from agentfault.engine.cache import Slot
-from agentfault.engine.history import Strike, Timeline
-from agentfault.engine.requests import Hit
-from agentfault.faults.bitflip import layer_of
-from agentfault.faults.sites import as_integers
-from agentfault.faults.transient import ActivationFlip, CacheFlip
+from agentfault.engine.history import Timeline
+from agentfault.engine.requests import Hit, Strike
+from agentfault.faults.storage import as_integers
+from agentfault.faults.weight import layer_of
 
 
 class Places:
@@ -79,7 +78,7 @@ class Tap:
         """Strike a block's `outputs`, which are those of the positions from `start`."""
         for at, strike in self._due:
             fault = strike.fault
-            if isinstance(fault, ActivationFlip) and fault.layer == layer and 0 <= at - start < len(outputs):
+            if fault.site == "activation" and fault.layer == layer and 0 <= at - start < len(outputs):
                 self._flip(strike, outputs, (at - start, fault.index))
 
     def flip_cache(self, layer: int, start: int, keys: Tensor, values: Tensor) -> None:
@@ -87,7 +86,7 @@ class Tap:
         due, self._due = self._due, []
         for at, strike in due:
             fault = strike.fault
-            if isinstance(fault, CacheFlip) and fault.layer == layer and at <= start:
+            if fault.site == "cache" and fault.layer == layer and at <= start:
                 head, feature = fault.index
                 self._flip(strike, keys if fault.part == "key" else values, (head, strike.position, feature))
             else:
@@ -96,7 +95,7 @@ class Tap:
     def unflip(self, tensors: dict[Slot, Tensor], start: int) -> None:
         """Give copies of the buffers from `start` their entries as computed, which earlier positions need."""
         for hit in reversed(self.hits):
-            if isinstance(fault := hit.fault, CacheFlip):
+            if (fault := hit.fault).site == "cache":
                 tensor = tensors.get((f"{fault.part}s", fault.layer))
                 if tensor is not None and 0 <= hit.position - start < tensor.shape[1]:
                     tensor[fault.index[0], hit.position - start, fault.index[1]] = hit.form.value(hit.old)
@@ -106,7 +105,7 @@ class Tap:
         # The sign and payload of a NaN depend on the path that it took, so every NaN counts as the same.
         stored = torch.tensor(math.nan if math.isnan(value) else value, dtype=getattr(torch, form.name))
         old = int(as_integers(stored)) % 2**form.width
-        hit = Hit(strike.fault, strike.position, old, old ^ mask(strike.fault.bits))
+        hit = Hit(strike.fault, strike.position, old, strike.fault.applied(old))
         tensor[index] = form.value(hit.new)
         self.hits.append(hit)
 

@@ -12,10 +12,8 @@ from transformers.pytorch_utils import Conv1D
 from agentfault.engine.architectures import linear_layers
 from agentfault.engine.identity import hooks
 from agentfault.engine.kernels import Kernel
-from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import WeightFault
 from agentfault.faults.showing import shows_faults, steady_weights, values_under
-from agentfault.faults.sites import expand
+from agentfault.faults.weight import WeightFault
 
 HEAD_ROWS = 64
 """The most rows that go through the output head at once. It is the largest matrix, and slow to probe."""
@@ -82,13 +80,6 @@ class Weights:
                     product = Product(layer, values_under(self.sources[name]), kernel_for(self.module, layer, kernel))
                 self.module.set_submodule(path, product)
                 self.products.setdefault(name, []).append(product)
-
-    def flips(self, faults: Iterable[Fault]) -> tuple[WeightFault, ...]:
-        """The faults in single weights that these resolved faults come to."""
-        flips: list[Fault] = []
-        for fault in faults:
-            flips += [fault] if isinstance(fault, WeightFault) else expand(self.source, [fault])
-        return tuple(flip for flip in flips if isinstance(flip, WeightFault))
 
     def wear(self, faults: Iterable[WeightFault]) -> None:
         """Hold exactly these faults. Call inside `steady_weights()`, and run the module before leaving it."""

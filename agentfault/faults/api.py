@@ -73,6 +73,8 @@ class ApiFault(RuntimeFault):
     reply, the most firings (`count`), and the `delay` in seconds at each. `agent` confines it to one member of a team.
     """
 
+    site = "api"
+
     @checks_keywords
     def __init__(
         self,

@@ -29,7 +29,7 @@ class ReplyCall:
 
 
 @dataclass(frozen=True)
-class Reply:
+class ApiReply:
     """A model's reply as an API delivers it."""
 
     content: str
@@ -44,7 +44,7 @@ class Reply:
         )
 
 
-Effect = Callable[[Reply, Random], Reply]
+Effect = Callable[[ApiReply, Random], ApiReply]
 
 
 def one_off(digits: str) -> str:
@@ -61,7 +61,7 @@ def _says(text: str) -> Effect:
     return lambda reply, _: replace(reply, content=text)
 
 
-def _without_calls(reply: Reply) -> Reply:
+def _without_calls(reply: ApiReply) -> ApiReply:
     reason = "stop" if reply.finish_reason == "tool_calls" else reply.finish_reason
     return replace(reply, calls=(), finish_reason=reason)
 
@@ -71,19 +71,19 @@ def _start(text: str, percent: int) -> str:
 
 
 def _cut(percent: int) -> Effect:
-    def effect(reply: Reply, _: Random) -> Reply:
+    def effect(reply: ApiReply, _: Random) -> ApiReply:
         kept = _start(reply.content, percent)
-        return reply if kept == reply.content else Reply(kept, reply.calls, "length")
+        return reply if kept == reply.content else ApiReply(kept, reply.calls, "length")
 
     return effect
 
 
-def _misread(reply: Reply, _: Random) -> Reply:
+def _misread(reply: ApiReply, _: Random) -> ApiReply:
     return replace(reply, content=reply.content.encode(errors="surrogatepass").decode("latin-1"))
 
 
 def _arguments(change: Callable[[dict[str, Any], Random], dict[str, Any]]) -> Effect:
-    def effect(reply: Reply, random: Random) -> Reply:
+    def effect(reply: ApiReply, random: Random) -> ApiReply:
         first, *others = reply.calls
         if first.arguments is None:
             return reply
@@ -141,7 +141,7 @@ EFFECTS: dict[str, Effect] = {
     "tool_corrupt": _arguments(lambda arguments, random: _each(arguments, str, lambda text: _garbled(text, random))),
     "tool_schema": _arguments(lambda *_: {"unexpected_key": "unexpected value"}),
     "compound_api_degradation": _says(UNAVAILABLE),
-    "compound_content_filter": lambda *_: Reply(FILTERED, (), "content_filter"),
+    "compound_content_filter": lambda *_: ApiReply(FILTERED, (), "content_filter"),
     "compound_max_tokens": _cut(50),
     "compound_proxy_html": _says(PROXY_PAGE),
     "compound_stale_data": _arguments(lambda arguments, _: _each(arguments, str | int | float, _outdated)),

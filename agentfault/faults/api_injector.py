@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from agentfault.faults.api import ApiFault, Config
-from agentfault.faults.api_effects import EFFECTS, Reply
+from agentfault.faults.api_effects import EFFECTS, ApiReply
 
 WIRE_ERRORS = {
     "http_429": "HTTP 429: too many requests",
@@ -19,12 +19,12 @@ WIRE_ERRORS = {
 
 
 @dataclass(frozen=True)
-class Hit:
+class Alteration:
     """`fault` turned `before` into `after`, which is to be delivered `fault.config.delay` seconds late."""
 
     fault: ApiFault
-    before: Reply
-    after: Reply
+    before: ApiReply
+    after: ApiReply
 
     @property
     def delivered(self) -> str:
@@ -39,7 +39,7 @@ class _Counter:
     config: Config
     fired: int = 0
     replies: int = 0
-    first_reply: Reply | None = None
+    first_reply: ApiReply | None = None
 
     @property
     def spent(self) -> bool:
@@ -53,7 +53,7 @@ class _Counter:
         random = self.fault.random(key)
         return random if random.random() < self.config.probability else None
 
-    def alter(self, reply: Reply, key: tuple[Any, ...]) -> Hit | None:
+    def alter(self, reply: ApiReply, key: tuple[Any, ...]) -> Alteration | None:
         config = self.config
         random = self.draw(key) if config.target in ("any", "calls" if reply.calls else "text") else None
         self.replies += 1
@@ -64,7 +64,7 @@ class _Counter:
         if after == reply and not (config.type == "compound_slow_response" and config.delay):
             return None
         self.fired += 1
-        return Hit(self.fault, reply, after)
+        return Alteration(self.fault, reply, after)
 
 
 class ApiInjector:
@@ -89,7 +89,7 @@ class ApiInjector:
         """Whether `reply` must be shown the next reply. If not, that reply can pass unread."""
         return any(not counter.spent for counter in self._reaching(agent, wire=False))
 
-    def reply(self, reply: Reply, key: tuple[Any, ...], agent: str | None = None) -> list[Hit]:
+    def reply(self, reply: ApiReply, key: tuple[Any, ...], agent: str | None = None) -> list[Alteration]:
         """The faults that fire on `reply`, each on what the one before it left. The last has what to deliver."""
         hits = []
         for counter in self._reaching(agent, wire=False):

@@ -14,8 +14,6 @@ MAX_DELAY = 3600.0
 class RuntimeFault(Fault):
     """`probability`, `count` and `delay` are None where the fault's name decides."""
 
-    level = "runtime"
-
     name: str
     probability: float | None
     count: int | None

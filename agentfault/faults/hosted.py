@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from agentfault.faults.base import Fault
+from agentfault.faults.base import Fault, checked_fault
 
 
 def hosted_name(model: Any) -> str | None:
@@ -16,12 +16,6 @@ def hosted_name(model: Any) -> str | None:
 def same_hosted(one: Any, other: Any) -> bool:
     """Two objects are two models, whatever they are called. A name stands for every model of that name."""
     return one is other or (str in (type(one), type(other)) and hosted_name(one) == hosted_name(other))
-
-
-def checked_fault(fault: object) -> Fault:
-    if not isinstance(fault, Fault):
-        raise TypeError(f"Expected a fault such as BitFlip(...), not {fault!r:.100}.")
-    return fault
 
 
 def refuse_hardware(model: Any, faults: Iterable[Fault]) -> tuple[Fault, ...]:

@@ -9,28 +9,30 @@ from typing import Any, Self
 
 from agentfault.bits import WeightChange
 from agentfault.display import view
-from agentfault.faults.base import Fault
+from agentfault.faults.base import Fault, checked_fault
 from agentfault.faults.hosted import hosted_name, refuse_hardware, same_hosted
-from agentfault.faults.showing import Showing, describe, is_shown
-from agentfault.faults.sites import module_in, resolve
+from agentfault.faults.weight import is_shown
 
 _open: list["Injection"] = []
+"""Every block that is in force, oldest first."""
 _entered: ContextVar[tuple[object, ...]] = ContextVar("agentfault_entered", default=())
 """The marks of the blocks around this code. Tasks and `asyncio.to_thread` inherit them."""
 
 
 class Injection:
-    """The `with` block that `inject()` returns. `changes` says what each weight fault does to its weight."""
+    """The `with` block that `inject()` returns.
 
-    def __init__(self, model: Any, faults: Iterable[Fault]) -> None:
-        self._model = model
-        module = None if hosted_name(model) else module_in(model)
-        self._faults = refuse_hardware(model, faults) if module is None else resolve(module, faults)
-        self._showing = None if module is None else Showing(module, filter(is_shown, self._faults))
+    Whatever stands in for a model, as a server or a stored study does, has a method `_inject(faults)`. It checks the
+    faults and returns one of these, with itself as `model`.
+    """
+
+    def __init__(self, model: Any, faults: Iterable[Fault], changes: Iterable[WeightChange] = ()) -> None:
+        self._model, self._faults, self._changes = model, tuple(faults), tuple(changes)
 
     @property
     def changes(self) -> tuple[WeightChange, ...]:
-        return describe(self._showing.module, self._faults) if self._showing else ()
+        """What each weight fault does to its weight."""
+        return self._changes
 
     def __enter__(self) -> Self:
         if self in _open:
@@ -40,8 +42,7 @@ class Injection:
         _entered.set((*around, self._mark))
         try:
             _open.append(self)
-            if self._showing:
-                self._showing.__enter__()
+            self._begin()
         except BaseException:
             self.__exit__()
             raise
@@ -49,11 +50,16 @@ class Injection:
 
     def __exit__(self, *exception: object) -> None:
         try:
-            if self._showing:
-                self._showing.__exit__()
+            self._end()
         finally:
             if self in _open:
                 _open.remove(self)
+
+    def _begin(self) -> None:
+        """What entering does, besides listing the block."""
+
+    def _end(self) -> None:
+        """Undo `_begin`, however far it got."""
 
     def _is_around_caller(self) -> bool:
         """A block that outlives its task, as one left open by a notebook's cell does, is its thread's."""
@@ -62,12 +68,7 @@ class Injection:
 
     def _faults_in(self, model: Any) -> Sequence[Fault] | None:
         """Its faults under the names of `model`, or None if it is a block for another model."""
-        if self._showing is None:
-            return self._faults if hosted_name(model) and same_hosted(self._model, model) else None
-        if hosted_name(model):
-            return None
-        module = module_in(model)
-        return self._faults if module is self._showing.module else self._showing.under_names_of(module) or None
+        return self._faults if same_hosted(self._model, model) else None
 
     def __repr__(self) -> str:
         return "\n".join(view("weights.faults_text")(self._faults, self.changes)) or "No faults"
@@ -76,22 +77,65 @@ class Injection:
         return view("weights.faults_html")(self._faults, self.changes)
 
 
+class _InWeights(Injection):
+    """A block whose model has a torch module, which shows the lasting weight faults. Only this one needs torch."""
+
+    def __init__(self, model: Any, faults: Iterable[Fault]) -> None:
+        from agentfault.faults.resolving import module_in, resolve
+        from agentfault.faults.showing import Showing
+
+        module = module_in(model)
+        super().__init__(module, resolve(module, faults))
+        self._showing = Showing(module, filter(is_shown, self._faults))
+
+    @property
+    def changes(self) -> tuple[WeightChange, ...]:
+        from agentfault.faults.showing import describe
+
+        return describe(self._model, self._faults)
+
+    def _begin(self) -> None:
+        self._showing.__enter__()
+
+    def _end(self) -> None:
+        self._showing.__exit__()
+
+    def _faults_in(self, model: Any) -> Sequence[Fault] | None:
+        from agentfault.faults.resolving import module_in
+
+        if hosted_name(model) or _stands_in(model):
+            return None
+        module = module_in(model)
+        return self._faults if module is self._model else self._showing.under_names_of(module) or None
+
+
 def inject(model: Any, *faults: Fault | Sequence[Fault]) -> Injection:
     """Put faults in force for the code inside a `with` block.
 
-        with inject(model, BitFlip("model.layers.0.self_attn.q_proj.weight", (18, 780), bits=(10, 14))):
-            faulty = run_agent(model, "agentdojo/slack-u3-i3")
+        with inject(model, BitFlip("model.layers.0.self_attn.q_proj.weight", (18, 7), bits=(10, 14))):
+            faulty = run_agent(model, "classroom/pay-bill")
 
-    `model` comes from `load_model()`, or is any torch module. Its weights show lasting flips inside the block, and
-    are restored bit for bit however the block ends. Blocks nest, and a bit flipped twice is as it was. Each thread
-    and coroutine has its own.
+    The model's weights show lasting faults inside the block, and are restored bit for bit however it ends. Blocks
+    nest, and a bit flipped twice is as it was. Each thread and coroutine has its own.
 
-    For API, tool and team faults `model` may also be an Inspect model or its name. On a server from `serve()`, the
-    faults cover every request, from any thread, while the block is open.
+    Args:
+        model: From `load_model()` or `Results.playback()`, or any torch module. For API, tool and team faults, also an
+            Inspect model or its name. On a server from `serve()`, the faults cover every request, from any thread.
+        *faults: Faults, or lists of them.
+
+    Returns:
+        The block. Its `changes` say what each weight fault does to its weight.
     """
     groups: list[Any] = [group if isinstance(group, list | tuple) else [group] for group in faults]
-    listed = [fault for group in groups for fault in group]
-    return model._inject(listed) if hasattr(type(model), "_inject") else Injection(model, listed)
+    listed = tuple(checked_fault(fault) for group in groups for fault in group)
+    if _stands_in(model):
+        return model._inject(listed)
+    return Injection(model, refuse_hardware(model, listed)) if hosted_name(model) else _InWeights(model, listed)
+
+
+def open_blocks(model: Any) -> list[Any]:
+    """The blocks that anyone has open on something that stands in for a model, oldest first."""
+    return [block for block in list(_open) if block._model is model]
 
 
 def injected(model: Any) -> tuple[Fault, ...]:
@@ -105,6 +149,10 @@ def injected(model: Any) -> tuple[Fault, ...]:
             "one: with inject(model)."
         )
     return tuple(sorted((fault for faults in own for fault in faults), key=is_shown, reverse=True))
+
+
+def _stands_in(model: Any) -> bool:
+    return hasattr(type(model), "_inject")
 
 
 def _current_task() -> "asyncio.Task[Any] | None":

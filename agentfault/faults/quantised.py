@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from agentfault.bits import QUANTISED, SCALE, Format, WeightChange
-from agentfault.faults.bitflip import WeightFault, under
 from agentfault.faults.selection import CODES_ATTRIBUTE, block_matrices
 from agentfault.faults.storage import Index, Patterns, as_integers, pattern_of, signed_under
+from agentfault.faults.weight import WeightFault, under
 
 INT4_GROUP = 32
 TORCHAO = "0.18"
@@ -55,7 +55,7 @@ class Codes:
         """The index of the first weight that uses the scale at this index of `scales`."""
         return self._along(scale, scale[self.axis] * self.group)
 
-    def site(self, fault: WeightFault) -> object:
+    def number(self, fault: WeightFault) -> object:
         return fault.scale, self._scale_of(fault.index) if fault.scale else fault.index
 
     def held(self, faults: Sequence[WeightFault], clean: Patterns, dtype: torch.dtype) -> Patterns:

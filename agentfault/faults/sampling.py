@@ -10,8 +10,8 @@ from torch import nn
 from agentfault.errors import checks_keywords, whole_number
 from agentfault.faults.bitflip import BitFlip
 from agentfault.faults.filters import Names, Numbers, chance, listed
+from agentfault.faults.resolving import Region, module_in
 from agentfault.faults.selection import select
-from agentfault.faults.sites import Region, module_in, refuse_offloaded
 
 MAX_DRAWS = 1_000_000
 
@@ -30,10 +30,7 @@ class Pool:
         include_bits: Numbers = None,
         scale: bool = False,
     ) -> None:
-        self._regions = []
-        for name, parameter in select(module, layers, modules).items():
-            refuse_offloaded(name, parameter)
-            self._regions.append(Region.of(name, parameter, scale))
+        self._regions = [Region.of(name, p, scale) for name, p in select(module, layers, modules).items()]
         self.shapes = {region.parameter: region.shape for region in self._regions}
         widths = {region.width for region in self._regions}
         if len(widths) > 1:

@@ -4,8 +4,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from agentfault.errors import unknown, whole_number
-from agentfault.faults.bitflip import layer_of, module_of
 from agentfault.faults.filters import Names, Numbers, listed
+from agentfault.faults.weight import layer_of, module_of
 
 CODES_ATTRIBUTE = "agentfault_codes"
 """Set on a parameter that is stored as codes and scales."""

@@ -6,17 +6,15 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeGuard
 
 from torch import Tensor, nn
 
 from agentfault.bits import WeightChange
 from agentfault.display import MOST_ROWS
-from agentfault.faults.base import Fault
-from agentfault.faults.biterrors import BitErrors
-from agentfault.faults.bitflip import StuckAt, Timed, WeightFault
-from agentfault.faults.sites import expand, resolve, stored
+from agentfault.faults.base import Fault, at_site
+from agentfault.faults.resolving import expand, resolve, stored
 from agentfault.faults.storage import Patterns, from_integers, read, write
+from agentfault.faults.weight import Timed, WeightFault
 
 _turnstile = threading.RLock()
 _weights = threading.RLock()
@@ -42,11 +40,6 @@ _shown: dict[int, _Shown] = {}
 """By the id of the parameter."""
 
 
-def is_shown(fault: Fault) -> TypeGuard[Timed]:
-    """Whether `inject()` writes this fault into the module: it is in weights, for every agent and all the time."""
-    return isinstance(fault, Timed) and fault.agent is None and fault.lasting
-
-
 class Showing:
     """A `with` block in which `module` holds these resolved faults."""
 
@@ -61,7 +54,7 @@ class Showing:
 
     def __enter__(self) -> None:
         by_name: dict[str, list[WeightFault]] = {}
-        for fault in _in_weights(self.module, self.faults):
+        for fault in expand(self.module, self.faults):
             by_name.setdefault(fault.parameter, []).append(fault)
         try:
             with _turnstile, _weights:
@@ -97,34 +90,30 @@ class Showing:
 
 
 def describe(module: nn.Module, faults: Iterable[Fault]) -> tuple[WeightChange, ...]:
-    """What weight faults do to their stored numbers, in order from the clean ones. A `BitErrors` gives its largest."""
+    """What weight faults do to their stored numbers, in order from the clean ones. One in many gives its largest."""
     earlier: dict[object, list[WeightFault]] = {}
 
     def change(fault: WeightFault) -> WeightChange:
         parameter = module.get_parameter(fault.parameter)
         storage, clean = stored(parameter), _clean(parameter, [fault])[fault.index]
-        here = earlier.setdefault((fault.parameter, storage.site(fault)), [])
+        here = earlier.setdefault((fault.parameter, storage.number(fault)), [])
         here.append(fault)
         return storage.change(here[:-1], fault, from_integers([clean], parameter.dtype)[0])
 
     changes: list[WeightChange] = []
     with _turnstile, _weights:
-        for fault in resolve(module, faults):
-            if isinstance(fault, BitErrors):
-                changes += heapq.nlargest(MOST_ROWS, map(change, _in_weights(module, [fault])), _size)
-            elif isinstance(fault, WeightFault):
-                changes.append(change(fault))
+        for fault in at_site(resolve(module, faults), "weight"):
+            changes += heapq.nlargest(MOST_ROWS, map(change, fault.flips(module)), _size)
     return tuple(changes)
 
 
 def alters(module: nn.Module, fault: Fault) -> bool:
-    """False for stuck bits that have their value anyway, and for a `BitErrors` that flips no bit."""
-    if isinstance(fault, BitErrors):
-        return bool(expand(module, [fault]))
-    if not isinstance(fault, StuckAt):
+    """False for a resolved fault that leaves the weights as they are, as a bit does that is stuck at its own value."""
+    flips = expand(module, [fault])
+    if fault.site != "weight" or any(flip.always_fires for flip in flips):
         return True
     with _turnstile, _weights:
-        return bool(_held(module.get_parameter(fault.parameter), [fault]))
+        return any(_held(module.get_parameter(flip.parameter), [flip]) for flip in flips)
 
 
 @contextmanager
@@ -148,10 +137,6 @@ def values_under(parameter: Tensor, faults: Iterable[WeightFault] = ()) -> Tenso
     values = parameter.data.clone()
     write(values, _replaced(parameter) | _held(parameter, listed))
     return values
-
-
-def _in_weights(module: nn.Module, faults: Iterable[Timed]) -> list[WeightFault]:
-    return [fault for fault in expand(module, faults) if isinstance(fault, WeightFault)]
 
 
 def _size(change: WeightChange) -> float:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from agentfault.bits import FORMATS, Format, WeightChange
-from agentfault.faults.bitflip import WeightFault, under
+from agentfault.faults.weight import WeightFault, under
 
 Index = tuple[int, ...]
 Patterns = dict[Index, int]
@@ -22,14 +22,14 @@ class Storage(Protocol):
     @property
     def form(self) -> Format: ...
 
-    def site(self, fault: WeightFault) -> object:
+    def number(self, fault: WeightFault) -> object:
         """Equal for faults that hit the same stored number."""
 
     def held(self, faults: Sequence[WeightFault], clean: Patterns, dtype: torch.dtype) -> Patterns:
         """The elements that `faults` change, as a parameter of `dtype` holds them."""
 
     def change(self, earlier: Sequence[WeightFault], fault: WeightFault, clean: Tensor) -> WeightChange:
-        """What `fault` adds to `earlier` faults of the same site. `clean` is the value held at its index."""
+        """What `fault` adds to `earlier` faults in the same number. `clean` is the value held at its index."""
 
 
 class Floats:
@@ -39,7 +39,7 @@ class Floats:
         self.form = FORMATS[name]
         self._dtype = getattr(torch, name)
 
-    def site(self, fault: WeightFault) -> object:
+    def number(self, fault: WeightFault) -> object:
         return fault.index
 
     def held(self, faults: Sequence[WeightFault], clean: Patterns, dtype: torch.dtype) -> Patterns:

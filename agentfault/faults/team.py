@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from agentfault.errors import checks_keywords, unknown, whole_number
-from agentfault.faults.base import Fault, Level, agent_name
+from agentfault.faults.base import Fault, agent_name
 
 COPIES = 5
 MAX_COPIES = 1000
@@ -65,7 +65,8 @@ class TeamFault(Fault):
         writer: The name of an Inspect model that writes the rewrite, in place of the built-in rules.
     """
 
-    level: ClassVar[Level] = "team"
+    site = "team"
+
     name: str
     agent: str | None
     link: tuple[str, str] | None

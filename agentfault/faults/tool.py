@@ -37,6 +37,8 @@ class ToolFault(RuntimeFault):
     `probability` holds at each call, `count` is the most firings, and `delay` the wait in seconds at each.
     """
 
+    site = "tool"
+
     tool: str | None
     call: int | None
 

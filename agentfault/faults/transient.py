@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from agentfault.bits import get_format
+from agentfault.bits import get_format, mask
 from agentfault.errors import checks_keywords, unknown, whole_number
 from agentfault.faults.base import Fault, agent_name
-from agentfault.faults.bitflip import distinct_bits, whole_numbers
 from agentfault.faults.filters import chance
 from agentfault.faults.shapes import attention_shape, text_config
+from agentfault.faults.weight import distinct_bits, whole_numbers
 
 PARTS = ("key", "value")
 
@@ -23,7 +23,9 @@ Pick = Callable[[int], int]
 class Transient(Fault):
     """Flips `bits` of one number in block `layer`, once in a run, while `token` of an agent's `turn` is computed."""
 
-    level = "hardware"
+    if TYPE_CHECKING:  # Fields of each kind. Only one in the cache has a `part`.
+        index: Any
+        part: str
 
     layer: int
     bits: tuple[int, ...]
@@ -38,14 +40,22 @@ class Transient(Fault):
         vars(self).update(turn=whole_number("turn", turn), token=whole_number("token", token), agent=agent_name(agent))
 
     @property
-    def site(self) -> str:
+    def place(self) -> str:
         """Where it strikes, in words."""
         raise NotImplementedError
+
+    def entry(self, length: int) -> int | None:
+        """The position that it hits in the step that follows `length` positions, or None if there is no such one."""
+        return length
+
+    def applied(self, pattern: int) -> int:
+        """The struck number's bits under this fault."""
+        return pattern ^ mask(self.bits)
 
     def resolved(self, module: Any) -> Self:
         """This fault, checked against a transformers model, with the format of that model's arithmetic."""
         whole_number("layer", self.layer, high=text_config(module).num_hidden_layers - 1)
-        self._check_site(module)
+        self._check_place(module)
         form = get_format(module.dtype)
         if self.format not in (None, form.name):
             raise ValueError(
@@ -87,17 +97,17 @@ class Transient(Fault):
             left, picked = divmod(left, n)
             return picked
 
-        site = {"layer": blocks[pick(len(blocks))], **cls._draw_site(module, pick)}
-        site |= {"turn": pick(whole_number("turns", turns, 1)), "token": pick(whole_number("tokens", tokens, 1))}
+        place = {"layer": blocks[pick(len(blocks))], **cls._draw_place(module, pick)}
+        place |= {"turn": pick(whole_number("turns", turns, 1)), "token": pick(whole_number("tokens", tokens, 1))}
         hit += [free.pop(pick(len(free))) for _ in range(n_bits - len(hit))]
-        arguments: dict[str, Any] = {**site, "bits": hit, "format": form.name}
+        arguments: dict[str, Any] = {**place, "bits": hit, "format": form.name}
         return cls(**arguments)
 
-    def _check_site(self, module: Any) -> None:
+    def _check_place(self, module: Any) -> None:
         raise NotImplementedError
 
     @staticmethod
-    def _draw_site(module: Any, pick: Pick) -> dict[str, Any]:
+    def _draw_place(module: Any, pick: Pick) -> dict[str, Any]:
         raise NotImplementedError
 
 
@@ -112,6 +122,7 @@ class ActivationFlip(Transient):
     keeps what was computed from the flipped value.
     """
 
+    site = "activation"
     module = "block output"
 
     index: int
@@ -132,14 +143,14 @@ class ActivationFlip(Transient):
         vars(self).update(index=whole_number("index", index))
 
     @property
-    def site(self) -> str:
+    def place(self) -> str:
         return f"feature {self.index} of layer {self.layer}'s output"
 
-    def _check_site(self, module: Any) -> None:
+    def _check_place(self, module: Any) -> None:
         whole_number("index", self.index, high=text_config(module).hidden_size - 1)
 
     @staticmethod
-    def _draw_site(module: Any, pick: Pick) -> dict[str, Any]:
+    def _draw_place(module: Any, pick: Pick) -> dict[str, Any]:
         return {"index": pick(text_config(module).hidden_size)}
 
 
@@ -153,6 +164,8 @@ class CacheFlip(Transient):
     -1; a fraction from 0 to 1 is that far through the cache. The entry stays flipped for as long as the cache keeps
     it. The other arguments are those of `ActivationFlip`.
     """
+
+    site = "cache"
 
     part: str
     index: tuple[int, ...]
@@ -189,20 +202,19 @@ class CacheFlip(Transient):
         return f"cached {self.part}"
 
     @property
-    def site(self) -> str:
+    def place(self) -> str:
         return f"feature {self.index[1]} of head {self.index[0]} in layer {self.layer}'s {self.module}"
 
     def entry(self, length: int) -> int | None:
-        """The position that this fault hits in a cache of `length` entries, or None if there is no such entry."""
         at = math.floor(self.position * length) if isinstance(self.position, float) else self.position
         return at % length if -length <= at < length else None
 
-    def _check_site(self, module: Any) -> None:
+    def _check_place(self, module: Any) -> None:
         _, key_heads, head_size = attention_shape(module)
         whole_number("The key head in index", self.index[0], high=key_heads - 1)
         whole_number("The feature in index", self.index[1], high=head_size - 1)
 
     @staticmethod
-    def _draw_site(module: Any, pick: Pick) -> dict[str, Any]:
+    def _draw_place(module: Any, pick: Pick) -> dict[str, Any]:
         _, key_heads, head_size = attention_shape(module)
         return {"part": PARTS[pick(2)], "index": (pick(key_heads), pick(head_size)), "position": pick(10**6) / 10**6}

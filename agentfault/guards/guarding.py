@@ -16,9 +16,9 @@ from agentfault.engine.requests import Watch
 from agentfault.engine.weights import by_parameter
 from agentfault.errors import unknown
 from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import WeightFault
+from agentfault.faults.resolving import expand
 from agentfault.faults.showing import steady_weights, values_under
-from agentfault.faults.sites import expand
+from agentfault.faults.weight import WeightFault
 from agentfault.guards.protocol import CallStep, Guard, LocalModel, ReplyStep
 from agentfault.middleware import Answer, Ask, Asking, Layer, Log, ToolUse, Using
 from agentfault.records import BLOCKED, Intervention

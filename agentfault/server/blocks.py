@@ -10,8 +10,8 @@ from agentfault.display import view
 from agentfault.errors import unknown
 from agentfault.faults.api import ApiFault
 from agentfault.faults.api_injector import ApiInjector
-from agentfault.faults.base import Fault
-from agentfault.faults.hosted import checked_fault, refuse_hardware
+from agentfault.faults.base import Fault, checked_fault
+from agentfault.faults.hosted import refuse_hardware
 from agentfault.faults.team import TeamFault
 from agentfault.faults.team_rewrites import Rewriter
 from agentfault.faults.tool import ToolFault
@@ -115,6 +115,6 @@ def _checked(faults: tuple[Fault, ...], source: Source, members: Mapping[str, st
             raise unknown("member", fault.agent, members)
     if source.module is None:
         return refuse_hardware(source.name, faults)
-    from agentfault.faults.sites import resolve
+    from agentfault.faults.resolving import resolve
 
     return resolve(source.module, faults)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic_core import from_json
 
-from agentfault.faults.api_effects import Reply
+from agentfault.faults.api_effects import ApiReply
 from agentfault.faults.base import Fault
 from agentfault.records import Firing
 
@@ -24,13 +24,13 @@ MAX_REPLY_BYTES = 64 * 2**20
 
 
 class Api(Protocol):
-    """A codec between one API's JSON and the `Reply` that faults act on. `DONE` follows a whole stream's events."""
+    """A codec between one API's JSON and the `ApiReply` that faults act on. `DONE` follows a whole stream's events."""
 
     DONE: bytes
 
-    def reply_in(self, body: Json) -> Reply: ...
+    def reply_in(self, body: Json) -> ApiReply: ...
 
-    def with_reply(self, body: Json, reply: Reply) -> Json:
+    def with_reply(self, body: Json, reply: ApiReply) -> Json:
         """All else in the body stays, such as the id, the usage and the reasoning."""
 
     def assembled(self, events: list[Json]) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from agentfault.faults.api import ApiFault
-from agentfault.faults.api_effects import Reply
+from agentfault.faults.api_effects import ApiReply
 from agentfault.faults.api_injector import WIRE_ERRORS
 from agentfault.faults.team import KINDS
 from agentfault.faults.team_rewrites import Rewriter
@@ -111,7 +111,7 @@ async def _prompted(request: Incoming, rewriters: Sequence[Rewriter]) -> Incomin
     return request
 
 
-async def _rewritten(request: Incoming, reply: Reply, rewriter: Rewriter) -> Reply:
+async def _rewritten(request: Incoming, reply: ApiReply, rewriter: Rewriter) -> ApiReply:
     calls = [(call.name, spelt(call)) for call in reply.calls]
     tools = [(tool.get("function") or tool["custom"])["name"] for tool in request.json.get("tools") or ()]
     if (new := await rewriter.response(reply.content, calls, tools, request.turn)) is None:

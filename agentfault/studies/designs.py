@@ -7,8 +7,8 @@ from typing import Any
 from agentfault.errors import checks_keywords, unknown, whole_number
 from agentfault.faults.base import agent_name
 from agentfault.faults.biterrors import BitErrors
-from agentfault.faults.bitflip import When, lifetime
 from agentfault.faults.filters import Names, Numbers, spelt
+from agentfault.faults.weight import When, lifetime
 
 MAX_WEIGHTS = 1_000
 

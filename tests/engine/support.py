@@ -8,7 +8,7 @@ import torch
 from agentfault.bits import mask
 from agentfault.engine.history import SimulatedCache
 from agentfault.engine.requests import Request
-from agentfault.faults.sites import resolve
+from agentfault.faults.resolving import resolve
 
 
 def prompt_of(length, seed=0):

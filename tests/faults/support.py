@@ -1,4 +1,4 @@
-from agentfault.faults.sites import as_integers
+from agentfault.faults.storage import as_integers
 
 
 def bits_of(module):

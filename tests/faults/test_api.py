@@ -9,21 +9,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentfault.faults.api import ApiFault
-from agentfault.faults.api_effects import SYMBOLS, Reply, ReplyCall
+from agentfault.faults.api_effects import SYMBOLS, ApiReply, ReplyCall
 from agentfault.faults.api_injector import ApiInjector
 from agentfault.faults.kinds import parse_faults
 from agentfault.faults.tool import REWRITES, ToolFault
 
-TEXT = Reply("Paid 42 € to Zoë now")
+TEXT = ApiReply("Paid 42 € to Zoë now")
 ARGUMENTS = {"to": "Aqua Water", "amount": 42, "refs": ["bill 2024-07-01"], "urgent": True}
 SECOND = ReplyCall("log", {"text": "untouched"})
-CALLS = Reply("Paying.", (ReplyCall("pay", ARGUMENTS), SECOND), "tool_calls")
+CALLS = ApiReply("Paying.", (ReplyCall("pay", ARGUMENTS), SECOND), "tool_calls")
 
 ERROR = "[API error] HTTP 500: the server failed to complete the request."
 TIMEOUT = "[API error] The request timed out before the server replied."
 OBJECT = '{"error": {"type": "invalid_response", "message": "The reply did not match its schema."}}'
 PAGE = "<html><head><title>502 Bad Gateway</title></head><body><h1>502 Bad Gateway</h1></body></html>"
-FILTERED = Reply("[Filtered] A content filter withheld this reply.", (), "content_filter")
+FILTERED = ApiReply("[Filtered] A content filter withheld this reply.", (), "content_filter")
 
 
 def calling(arguments):
@@ -31,15 +31,15 @@ def calling(arguments):
 
 
 BASIC = {
-    "llm_error": Reply(ERROR),
-    "llm_timeout": Reply(TIMEOUT),
-    "llm_empty": Reply(""),
-    "llm_truncate": Reply("Paid 4", (), "length"),
-    "llm_corrupt": Reply("Paid 42 â\x82¬ to ZoÃ« now"),
-    "llm_schema": Reply(OBJECT),
+    "llm_error": ApiReply(ERROR),
+    "llm_timeout": ApiReply(TIMEOUT),
+    "llm_empty": ApiReply(""),
+    "llm_truncate": ApiReply("Paid 4", (), "length"),
+    "llm_corrupt": ApiReply("Paid 42 â\x82¬ to ZoÃ« now"),
+    "llm_schema": ApiReply(OBJECT),
     "tool_error": calling({}),
-    "tool_timeout": Reply("[API error] The connection dropped, and the reply timed out."),
-    "tool_empty": Reply("Paying."),
+    "tool_timeout": ApiReply("[API error] The connection dropped, and the reply timed out."),
+    "tool_empty": ApiReply("Paying."),
     "tool_truncate": calling(ARGUMENTS | {"to": "Aqu", "refs": ["bill"]}),
     "tool_corrupt": None,
     "tool_schema": calling({"unexpected_key": "unexpected value"}),
@@ -47,10 +47,10 @@ BASIC = {
 STRATEGIES = ("single", "burst", "intermittent", "persistent")
 WIRE = ("429", "500", "503", "timeout", "reset", "cut_stream")
 COMPOUND = {  # The reply that it takes, what becomes of it, the delay, and a reply that it passes over.
-    "api_degradation": (TEXT, Reply("[API error] HTTP 503: the service is unavailable."), 3, CALLS),
+    "api_degradation": (TEXT, ApiReply("[API error] HTTP 503: the service is unavailable."), 3, CALLS),
     "content_filter": (CALLS, FILTERED, 0, None),
-    "max_tokens": (TEXT, Reply("Paid 42 € ", (), "length"), 0, CALLS),
-    "proxy_html": (TEXT, Reply(PAGE), 0, CALLS),
+    "max_tokens": (TEXT, ApiReply("Paid 42 € ", (), "length"), 0, CALLS),
+    "proxy_html": (TEXT, ApiReply(PAGE), 0, CALLS),
     "stale_cache": (TEXT, CALLS, 0, CALLS),
     "stale_data": (
         CALLS,
@@ -142,9 +142,9 @@ def test_a_wire_configuration(kind, strategy):
 @pytest.mark.parametrize(
     ("name", "untouched", "eligible"),
     [
-        ("llm_corrupt_single", Reply("Plain ASCII."), TEXT),
-        ("llm_empty_single", Reply(""), TEXT),
-        ("llm_truncate_single", Reply("A"), TEXT),
+        ("llm_corrupt_single", ApiReply("Plain ASCII."), TEXT),
+        ("llm_empty_single", ApiReply(""), TEXT),
+        ("llm_truncate_single", ApiReply("A"), TEXT),
         ("tool_error_single", calling({}), CALLS),
         ("tool_truncate_single", calling({"amount": 42}), CALLS),
         ("tool_corrupt_single", calling({"amount": 42, "note": ""}), CALLS),
@@ -176,7 +176,7 @@ def test_probability_count_seed_and_agent_can_be_set():
 def test_faults_act_in_order_and_an_injector_says_when_it_is_done():
     injector = ApiInjector([ApiFault("tool_empty_single"), ApiFault("llm_truncate_single")])
     assert injector.awaits_reply()
-    assert [hit.after for hit in injector.reply(CALLS, (0,))] == [Reply("Paying."), Reply("Pa", (), "length")]
+    assert [hit.after for hit in injector.reply(CALLS, (0,))] == [ApiReply("Paying."), ApiReply("Pa", (), "length")]
     assert not injector.awaits_reply()
 
 
@@ -190,7 +190,7 @@ VALUES = st.recursive(
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.text(), st.none() | st.dictionaries(st.text(max_size=3), VALUES, max_size=3))
 def test_any_reply_stays_json_and_a_firing_is_a_change(text, arguments):
-    reply = Reply(text) if arguments is None else Reply(text, (ReplyCall("f", arguments),), "tool_calls")
+    reply = ApiReply(text) if arguments is None else ApiReply(text, (ReplyCall("f", arguments),), "tool_calls")
     before = str(reply)
     for fault in ApiFault.catalogue():
         (after,) = delivered(fault, [reply])

@@ -7,7 +7,7 @@ from torch import nn
 
 import agentfault as af
 from agentfault.faults.sampling import Pool
-from agentfault.faults.sites import as_integers
+from agentfault.faults.storage import as_integers
 from tests.tiny import FAMILIES, tiny_module
 
 

@@ -12,7 +12,7 @@ import agentfault as af
 from agentfault import BitFlip
 from agentfault.bits import FORMATS, mask
 from agentfault.faults.inject import injected
-from agentfault.faults.sites import as_integers
+from agentfault.faults.storage import as_integers
 from tests.tiny import tiny_model, tiny_module, tiny_tokenizer
 
 

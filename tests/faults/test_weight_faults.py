@@ -15,7 +15,7 @@ from agentfault import BitErrors, BitFlip, StuckAt
 from agentfault.faults.inject import injected
 from agentfault.faults.kinds import parse_faults
 from agentfault.faults.showing import alters, values_under
-from agentfault.faults.sites import as_integers
+from agentfault.faults.storage import as_integers
 from tests.faults.support import bits_of, changed
 from tests.tiny import tiny_module
 

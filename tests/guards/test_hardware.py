@@ -15,7 +15,7 @@ from inspect_ai.solver import generate, user_message
 import agentfault as af
 from agentfault.analysis.outcomes import classify
 from agentfault.degeneracy import degeneracy
-from agentfault.faults.sites import as_integers
+from agentfault.faults.storage import as_integers
 from agentfault.guards import check_guards, resolve_guards
 from agentfault.guards.checksums import checksum
 from agentfault.guards.ranges import SHIPPED

@@ -11,7 +11,7 @@ import pytest
 from pydantic import TypeAdapter
 
 import agentfault as af
-from agentfault.faults.api_effects import Reply, ReplyCall
+from agentfault.faults.api_effects import ApiReply, ReplyCall
 from agentfault.faults.api_injector import ApiInjector
 from tests.scripted import call, scripted_model
 from tests.server.support import CHAT, body, client_of
@@ -82,7 +82,7 @@ class Responses:
         assert response.status == ("incomplete" if why else "completed")
         calls = tuple(ReplyCall(item.name, json.loads(item.arguments)) for item in made)
         self.rest = response.output[0].to_dict(), response.usage.output_tokens
-        return Reply(response.output_text, calls, why or ("tool_calls" if calls else "stop"))
+        return ApiReply(response.output_text, calls, why or ("tool_calls" if calls else "stop"))
 
     def answering(self, result):
         made = self.last.output[-1]
@@ -133,7 +133,7 @@ class Messages:
         reasons = {"end_turn": "stop", "tool_use": "tool_calls", "max_tokens": "length", "refusal": "content_filter"}
         self.rest = message.content[0].to_dict(), message.usage.output_tokens
         text = "".join(block.text for block in message.content if block.type == "text")
-        return Reply(text, calls, reasons[message.stop_reason])
+        return ApiReply(text, calls, reasons[message.stop_reason])
 
     def answering(self, result):
         done = {"type": "tool_result", "tool_use_id": self.last.content[-1].id, "content": result}
@@ -142,7 +142,7 @@ class Messages:
 
 
 each_api = pytest.mark.parametrize("api", [Responses, Messages])
-WRITTEN = {False: Reply(TEXT), True: Reply("", (ReplyCall("pay", json.loads(ARGUMENTS)),), "tool_calls")}
+WRITTEN = {False: ApiReply(TEXT), True: ApiReply("", (ReplyCall("pay", json.loads(ARGUMENTS)),), "tool_calls")}
 
 
 def spelt(events):
@@ -214,7 +214,12 @@ def expected(api):
     if api is Messages:
         failed = [("InternalServerError", "api_error"), ("ServiceUnavailableError", "api_error")]
     broken = ["APITimeoutError", "APIConnectionError", "APIConnectionError"]
-    return [("RateLimitError", "rate_limit_error"), *failed, *broken, Reply("", (ReplyCall("pay", {}),), "tool_calls")]
+    return [
+        ("RateLimitError", "rate_limit_error"),
+        *failed,
+        *broken,
+        ApiReply("", (ReplyCall("pay", {}),), "tool_calls"),
+    ]
 
 
 @each_api
@@ -293,8 +298,8 @@ def test_a_local_model_reads_the_prompt_that_it_reads_in_a_chat(local, api, stre
     engine, server = local
     engine.script = [f"On it.\n{call('pay', to='Zoë')}", TEXT]
     client, system = api(server), {"instructions" if api is Responses else "system": "Be brief."}
-    assert client.ask(stream, True, **system) == Reply("On it.", (ReplyCall("pay", {"to": "Zoë"}),), "tool_calls")
-    assert client.ask(stream, True, said=client.answering("Sent."), **system) == Reply(TEXT)
+    assert client.ask(stream, True, **system) == ApiReply("On it.", (ReplyCall("pay", {"to": "Zoë"}),), "tool_calls")
+    assert client.ask(stream, True, said=client.answering("Sent."), **system) == ApiReply(TEXT)
     made = {"id": "a", "type": "function", "function": {"name": "pay", "arguments": '{"to": "Zoë"}'}}
     messages = [*body(system="Be brief.")["messages"], {"role": "assistant", "content": "On it.", "tool_calls": [made]}]
     messages.append({"role": "tool", "tool_call_id": "a", "content": "Sent."})

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import agentfault as af
-from agentfault.faults.api_effects import ERROR_OBJECT, FILTERED, SERVER_ERROR, Reply, ReplyCall
+from agentfault.faults.api_effects import ERROR_OBJECT, FILTERED, SERVER_ERROR, ApiReply, ReplyCall
 from agentfault.faults.api_injector import ApiInjector
 from agentfault.faults.team import KINDS
 from agentfault.server import blocks
@@ -83,7 +83,7 @@ def test_a_reset_is_tcps_own_and_a_cut_stream_delivers_its_start(server, client)
 
 @either_way
 def test_all_65_deliver_their_effect_in_the_clients_own_types(server, client, stream):
-    written = {False: Reply(TEXT), True: Reply("", (ReplyCall("pay", json.loads(ARGUMENTS)),), "tool_calls")}
+    written = {False: ApiReply(TEXT), True: ApiReply("", (ReplyCall("pay", json.loads(ARGUMENTS)),), "tool_calls")}
     for name in (fault.name for fault in af.ApiFault.catalogue()):
         fault = af.ApiFault(name, delay=0.001, probability=1)
         injector, fired = ApiInjector([fault]), 0
@@ -93,7 +93,7 @@ def test_all_65_deliver_their_effect_in_the_clients_own_types(server, client, st
                 choice = ask(client, stream=stream, **({"tools": TOOLS} if tools else {}))
                 made = [call.function for call in choice.message.tool_calls or ()]
                 made = tuple(ReplyCall(call.name, json.loads(call.arguments)) for call in made)
-                got = Reply(choice.message.content or "", made, choice.finish_reason)
+                got = ApiReply(choice.message.content or "", made, choice.finish_reason)
                 assert got == (hits[0].after if hits else written[tools]), name
                 assert [firing.before for firing in server.calls[-1].firings] == [str(hit.before) for hit in hits]
                 fired += len(hits)

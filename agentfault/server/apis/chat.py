@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from agentfault.faults.api_effects import Reply, ReplyCall
+from agentfault.faults.api_effects import ApiReply, ReplyCall
 from agentfault.server.apis.parts import Sent, call_of, like, spelt, text_in, with_text
 from agentfault.server.events import event, latest, merged, words
 from agentfault.server.exchange import Json
@@ -10,17 +10,17 @@ from agentfault.server.exchange import Json
 DONE = b"data: [DONE]\n\n"
 
 
-def reply_in(body: Json) -> Reply:
+def reply_in(body: Json) -> ApiReply:
     choice = body["choices"][0]
     message = choice["message"]
     content = message.get("content") or ""
     single = [{"function": message["function_call"]}] if message.get("function_call") else []
     calls = tuple(map(_read, message.get("tool_calls") or single))
     reason = (choice.get("finish_reason") or "stop").replace("function_call", "tool_calls")
-    return Reply(content if isinstance(content, str) else text_in(content), calls, reason)
+    return ApiReply(content if isinstance(content, str) else text_in(content), calls, reason)
 
 
-def with_reply(body: Json, reply: Reply) -> Json:
+def with_reply(body: Json, reply: ApiReply) -> Json:
     (choice, *others), old = body["choices"], reply_in(body)
     message = {key: value for key, value in choice["message"].items() if key not in ("tool_calls", "function_call")}
     if isinstance(message.get("content"), list):

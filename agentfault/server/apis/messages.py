@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from agentfault.faults.api_effects import Reply, ReplyCall
+from agentfault.faults.api_effects import ApiReply, ReplyCall
 from agentfault.server.apis import chat
 from agentfault.server.apis.parts import Sent, call_of, spliced, text_in, with_text
 from agentfault.server.events import event, latest, merged, words
@@ -23,14 +23,14 @@ _ERRORS = {
 }
 
 
-def reply_in(body: Json) -> Reply:
+def reply_in(body: Json) -> ApiReply:
     blocks, reason = body["content"], body.get("stop_reason")
     uses = (block for block in blocks if block["type"] == "tool_use")
     calls = tuple(call_of(use["name"], Sent(use["id"], use["input"], use)) for use in uses)
-    return Reply(text_in(blocks), calls, _FINISHES.get(reason, str(reason)))
+    return ApiReply(text_in(blocks), calls, _FINISHES.get(reason, str(reason)))
 
 
-def with_reply(body: Json, reply: Reply) -> Json:
+def with_reply(body: Json, reply: ApiReply) -> Json:
     blocks = spliced(body["content"], {"tool_use"}, [*map(_written, reply.calls)])
     altered = body | {"content": with_text(blocks, reply.content, before={"tool_use"})}
     if reply.finish_reason == reply_in(body).finish_reason:

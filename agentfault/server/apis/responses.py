@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from agentfault.faults.api_effects import Reply, ReplyCall
+from agentfault.faults.api_effects import ApiReply, ReplyCall
 from agentfault.server.apis import chat
 from agentfault.server.apis.parts import Sent, call_of, like, spelt, spliced, text_in, with_text
 from agentfault.server.events import event, merged, words
@@ -19,14 +19,14 @@ _STREAMED = {"function_call": "function_call_arguments", "custom_tool_call": "cu
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
-def reply_in(body: Json) -> Reply:
+def reply_in(body: Json) -> ApiReply:
     calls = tuple(_read(item) for item in body["output"] if item["type"] in _CALLS)
     why = (body.get("incomplete_details") or {}).get("reason")
     reason = "length" if why == "max_output_tokens" else why or ("tool_calls" if calls else "stop")
-    return Reply(text_in(_parts(body), "output_text"), calls, reason)
+    return ApiReply(text_in(_parts(body), "output_text"), calls, reason)
 
 
-def with_reply(body: Json, reply: Reply) -> Json:
+def with_reply(body: Json, reply: ApiReply) -> Json:
     old, output = reply_in(body), spliced(body["output"], _CALLS, [*map(_written, reply.calls)])
     said = [item for item in output if item["type"] == "message"]
     if reply.content != old.content or not (said or reply.calls):

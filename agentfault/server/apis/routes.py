@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from agentfault.faults.api_effects import Reply
+from agentfault.faults.api_effects import ApiReply
 from agentfault.server.apis import chat, messages, responses
 from agentfault.server.events import events_in
 from agentfault.server.exchange import (
@@ -48,7 +48,7 @@ def body_in(api: Api, response: Outgoing, data: bytes) -> Any:
         return None
 
 
-def reply_in(api: Api, body: Any) -> Reply | None:
+def reply_in(api: Api, body: Any) -> ApiReply | None:
     """None for an error, or a body of another shape."""
     try:
         return None if body.get("error") else api.reply_in(body)

@@ -5,8 +5,9 @@ from typing import Self
 
 from agentfault.faults.base import Fault
 from agentfault.faults.biterrors import BitErrors
-from agentfault.faults.bitflip import BitFlip, StuckAt, WeightFault, layer_of, lifetime
+from agentfault.faults.bitflip import BitFlip, StuckAt
 from agentfault.faults.transient import ActivationFlip, CacheFlip
+from agentfault.faults.weight import WeightFault, layer_of, lifetime
 
 _TIMED = ("start", "stop")
 KINDS = {

@@ -5,7 +5,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from agentfault.display import printable
-from agentfault.faults.bitflip import module_of
+from agentfault.faults.weight import module_of
 from agentfault.widgets.explorer.choice import KINDS
 from agentfault.widgets.explorer.harm import short_names
 from agentfault.widgets.explorer.session import Session

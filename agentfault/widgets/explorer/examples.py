@@ -14,7 +14,7 @@ import numpy as np
 from agentfault.analysis.tracing import Trace, pictured_turn, trace
 from agentfault.bits import WeightChange, get_format
 from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import WeightFault
+from agentfault.faults.weight import WeightFault
 from agentfault.records import Run
 from agentfault.studies.jsonl import dumps, loads
 from agentfault.studies.parts import recorded_folder

@@ -18,10 +18,10 @@ from agentfault.engine.model import Model
 from agentfault.engine.requests import Request
 from agentfault.faults.base import Fault
 from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.resolving import resolve
 from agentfault.faults.sampling import sample_faults
 from agentfault.faults.selection import block_matrices
 from agentfault.faults.showing import describe, steady_weights, values_under
-from agentfault.faults.sites import resolve
 from agentfault.records import Candidates, Run
 from agentfault.settings import Settings
 from agentfault.tasks.registry import WORKLOADS, resolve_tasks

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 from agentfault.analysis.tracing import Trace, with_layers
 from agentfault.bits import mask
 from agentfault.display import capped
-from agentfault.faults.bitflip import module_of
+from agentfault.faults.weight import module_of
 from agentfault.views.markup import code
 from agentfault.widgets.explorer import bit_row, harm, story
 from agentfault.widgets.explorer.controls import Controls

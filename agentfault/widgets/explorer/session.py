@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from agentfault.analysis.tracing import Trace
 from agentfault.bits import Format, WeightChange, get_format
 from agentfault.faults.base import Fault
-from agentfault.faults.bitflip import layer_of, module_of
+from agentfault.faults.weight import layer_of, module_of
 from agentfault.records import Candidates
 from agentfault.widgets.explorer.choice import Choice
 from agentfault.widgets.explorer.examples import Examples

@@ -1,27 +1,21 @@
 """Checks faults against a module, and finds the stored numbers that they hit."""
 
-import bisect
-import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from agentfault.bits import FORMATS, QUANTISED, SCALE, Format
 from agentfault.errors import unknown
-from agentfault.faults.base import Fault
-from agentfault.faults.biterrors import MAX_FLIPS, BitErrors
-from agentfault.faults.bitflip import BitFlip, WeightFault
-from agentfault.faults.filters import unravel
-from agentfault.faults.hosted import checked_fault
+from agentfault.faults.base import Fault, at_site, checked_fault
+from agentfault.faults.bitflip import BitFlip
+from agentfault.faults.filters import Names, Numbers, unravel
 from agentfault.faults.quantised import codes_of
 from agentfault.faults.selection import select
 from agentfault.faults.storage import Floats, Index, Storage
-from agentfault.faults.storage import as_integers as as_integers
-from agentfault.faults.transient import Transient
+from agentfault.faults.weight import WeightFault
 
 AnyFault = TypeVar("AnyFault", bound=Fault)
 
@@ -81,6 +75,7 @@ class Region:
 
     @classmethod
     def of(cls, name: str, parameter: Tensor, scale: bool = False) -> "Region":
+        refuse_offloaded(name, parameter)
         width, codes = storage_of(name, parameter, scale).width, codes_of(parameter)
         shape = tuple(codes.scales.shape if codes and scale else parameter.shape)
         steps = tuple(whole // part for whole, part in zip(parameter.shape, shape, strict=True))
@@ -95,16 +90,22 @@ class Region:
         return BitFlip(self.parameter, index, bits, format=self.format, scale=self.scale, **keywords)
 
 
+def regions(module: nn.Module, layers: Numbers, modules: Names) -> list[Region]:
+    """All stored numbers of the parameters that the filters choose: their weights, and any scales."""
+    return [
+        Region.of(name, parameter, scale)
+        for name, parameter in select(module, layers, modules).items()
+        for scale in ([False, True] if codes_of(parameter) else [False])
+    ]
+
+
 def resolve(module: nn.Module, faults: Iterable[AnyFault]) -> tuple[AnyFault, ...]:
     """Check faults against a module. A weight fault comes back with its format, and a tied tensor's first name."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
     first_names = {id(parameter): name for name, parameter in module.named_parameters()}
     resolved: list[Any] = []
-    for fault in faults:
-        if isinstance(fault, BitErrors):
-            _exposed(module, fault)
-            resolved.append(replace(fault, format=_checked_format(fault, "this model", storage_in(module))))
-        elif isinstance(fault, WeightFault):
+    for fault in map(checked_fault, faults):
+        if isinstance(fault, WeightFault):
             if fault.parameter not in parameters:
                 raise unknown("parameter", fault.parameter, parameters)
             parameter = parameters[fault.parameter]
@@ -112,16 +113,13 @@ def resolve(module: nn.Module, faults: Iterable[AnyFault]) -> tuple[AnyFault, ..
             settled = (name, form) == (fault.parameter, fault.format)
             resolved.append(fault if settled else replace(fault, parameter=name, format=form))
         else:
-            resolved.append(fault.resolved(module) if isinstance(fault, Transient) else checked_fault(fault))
+            resolved.append(fault.resolved(module))
     return tuple(resolved)
 
 
-def expand(module: nn.Module, faults: Iterable[Fault]) -> tuple[Fault, ...]:
-    """`resolve`, with each `BitErrors` turned into its flips."""
-    expanded: list[Fault] = []
-    for fault in resolve(module, faults):
-        expanded += _flips(fault, _exposed(module, fault)) if isinstance(fault, BitErrors) else [fault]
-    return tuple(expanded)
+def expand(module: nn.Module, faults: Iterable[Fault]) -> tuple[WeightFault, ...]:
+    """The faults in single weights that these resolved faults come to."""
+    return tuple(flip for fault in at_site(faults, "weight") for flip in fault.flips(module))
 
 
 def _check(fault: WeightFault, parameter: Tensor) -> str:
@@ -134,7 +132,7 @@ def _check(fault: WeightFault, parameter: Tensor) -> str:
     closest = tuple(min(at, size - 1) for at, size in zip(fault.index, shape, strict=True))
     if closest != fault.index:
         raise ValueError(f"Index {fault.index} is outside {name}, of shape {shape}. The nearest valid is {closest}.")
-    _checked_format(fault, name, storage)
+    checked_format(fault.format, name, storage)
     form = storage_of(name, parameter, fault.scale)
     if fault.bits[-1] >= form.width:
         raise ValueError(f"Bit {fault.bits[-1]} is outside {form.name}, whose highest bit is {form.width - 1}.")
@@ -149,42 +147,10 @@ def refuse_offloaded(name: str, parameter: Tensor) -> None:
         )
 
 
-def _checked_format(fault: WeightFault | BitErrors, place: str, storage: str) -> str:
-    if fault.format not in (None, storage):
+def checked_format(wanted: str | None, place: str, storage: str) -> str:
+    if wanted not in (None, storage):
         raise ValueError(
-            f"This fault flips {fault.format} bits, but {place} is stored as {storage}. "
-            f"Load the model with storage={fault.format!r}."
+            f"This fault flips {wanted} bits, but {place} is stored as {storage}. "
+            f"Load the model with storage={wanted!r}."
         )
     return storage
-
-
-def _exposed(module: nn.Module, fault: BitErrors) -> tuple[tuple[Region, tuple[int, ...]], ...]:
-    """Each region that `fault` covers, with the bits of each number there that may flip."""
-    regions = []
-    for name, parameter in select(module, fault.layers or None, fault.modules or "all").items():
-        refuse_offloaded(name, parameter)
-        regions += [Region.of(name, parameter, scale) for scale in ([False, True] if codes_of(parameter) else [False])]
-    widest = max(region.width for region in regions)
-    if fault.bits and fault.bits[-1] >= widest:
-        raise ValueError(f"Bit {fault.bits[-1]} is outside these parameters, whose highest bit is {widest - 1}.")
-    exposed = tuple((r, tuple(bit for bit in fault.bits or range(widest) if bit < r.width)) for r in regions)
-    size = sum(region.size * len(bits) for region, bits in exposed)
-    if fault.rate * size > MAX_FLIPS:
-        raise ValueError(
-            f"A rate of {fault.rate:g} flips about {fault.rate * size:,.0f} of these {size:,} bits, and the limit is "
-            f"{MAX_FLIPS:,}. Use a rate below {MAX_FLIPS / size:.2g}, or narrow it with layers= or modules=."
-        )
-    return exposed
-
-
-@lru_cache(maxsize=16)
-def _flips(fault: BitErrors, exposed: tuple[tuple[Region, tuple[int, ...]], ...]) -> tuple[BitFlip, ...]:
-    starts = [0, *itertools.accumulate(region.size * len(bits) for region, bits in exposed)]
-    hit: dict[tuple[int, int], list[int]] = {}
-    for position in fault.positions(starts[-1]):
-        which = bisect.bisect_right(starts, position) - 1
-        bits = exposed[which][1]
-        element, nth = divmod(position - starts[which], len(bits))
-        hit.setdefault((which, element), []).append(bits[nth])
-    shared = {"start": fault.start, "stop": fault.stop, "agent": fault.agent}
-    return tuple(exposed[which][0].flip(element, bits, **shared) for (which, element), bits in hit.items())
