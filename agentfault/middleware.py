@@ -1,9 +1,9 @@
-"""What passes between an agent and its model or tools, and the layers through which it passes.
+"""What passes between an agent and its model or tools, and the middleware through which it passes.
 
-Faults and guards are layers. Each is made for one run, so it may count and remember.
+API, tool and team faults are middleware, and so are guards. Each is made for one run, so it may count and remember.
 """
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from json import dumps
 from typing import Any
@@ -11,6 +11,15 @@ from typing import Any
 from agentfault.engine.requests import Watch
 from agentfault.faults.base import Fault
 from agentfault.records import Call, Firing, Handover, Intervention, StopReason, Turn, hash_tokens
+
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "parallel_tool_calls": (True,),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    **dict.fromkeys(("n", "num_choices", "best_of"), (1,)),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "logprobs", "top_logprobs"), (0,)),
+}
+"""Values that ask for what happens anyway."""
 
 
 class InjectedError(Exception):
@@ -37,6 +46,17 @@ class Ask:
     attempt: int = 0
     temperature: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools]
+
+    def refuse(self, names: Collection[str], model: str) -> None:
+        """Refuse any of these options that asks for something."""
+        for name, value in self.options.items():
+            if name in names and value not in (None, [], {}, *(neutral := _NEUTRAL.get(name, ()))):
+                instead = "".join(f", or set {name}={value!r}" for value in neutral[:1])
+                raise ValueError(f"{model} cannot honour {name:.100}={value!r:.200}. Leave it out{instead}.")
 
 
 @dataclass(frozen=True)
@@ -66,34 +86,35 @@ class Answer:
 class ToolUse:
     """A valid call that is about to execute: the `index`th of the run's turn `number`.
 
-    `acted(result)` says whether the call changed the world when it returned that.
+    `acted(result)` says whether the call changed the world when it returned that. The message of an `error` is shown
+    to the agent, and any other exception ends the run.
     """
 
     agent: str
     number: int
     index: int
     call: Call
-    acted: Callable[[Any], bool] = field(default=lambda result: True, compare=False)
+    acted: Callable[[Any], bool] = field(compare=False)
+    error: type[Exception]
 
 
 Asking = Callable[[Ask], Awaitable[Answer]]
 Using = Callable[[ToolUse], Awaitable[Any]]
 
 
-class Layer:
+class Middleware:
     """Passes everything on unchanged. `onward` may be called once, several times or never."""
 
     async def reply(self, ask: Ask, onward: Asking) -> Answer:
         return await onward(ask)
 
     async def use(self, use: ToolUse, onward: Using) -> Any:
-        """The tool's result. Inspect's `ToolError` is shown to the agent, and other exceptions end the run."""
         return await onward(use)
 
 
 @dataclass(eq=False)
 class Log:
-    """What one run's layers leave in its record. `seed` is (run seed, task), for their own randomness.
+    """What one run's middleware leaves in its record. `seed` is (run seed, task), for their own randomness.
 
     `spent` has the input and output tokens of every reply that the model wrote, delivered or not.
     """

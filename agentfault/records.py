@@ -1,7 +1,7 @@
 """What a run leaves behind, as plain data."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -48,6 +48,21 @@ class Call:
     arguments: dict[str, Any]
     raw: str = ""
     parse_error: str | None = None
+
+
+def spell_action(call: Call, free_text: Collection[str] = ()) -> str:
+    """A call without its free text and null arguments, whatever the order of keys or the spelling of numbers."""
+    arguments = _canonical(call.arguments).items()
+    kept = (f"{name}={value!r}" for name, value in arguments if name not in free_text and value is not None)
+    return f"{call.name}({', '.join(kept)})"
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _canonical(value[key]) for key in sorted(value)}
+    if isinstance(value, list):
+        return [_canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 @dataclass(frozen=True)

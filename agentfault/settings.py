@@ -3,20 +3,41 @@
 # ruff: noqa: RUF009
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from importlib import import_module
+from operator import methodcaller
 from typing import Any, TypeVar
 
-from agentfault.engine.requests import ENGINES
 from agentfault.errors import checks_keywords, finite_number, unknown, whole_number
-from agentfault.faults.hosted import hosted_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_TOKENS = 512
 MAX_TURNS = 10
+ENGINES = ("fast", "plain")
 FEEDBACKS = ("tool", "reminder")
+PER_REQUEST = ("max_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "thinking")
+"""The settings that are also options of a single request."""
+
+
+def _plug_in(module: str, function: str) -> Callable[..., Any]:
+    return lambda *arguments: getattr(import_module(f"agentfault.{module}"), function)(*arguments)
+
+
+# All that plugs into a run from the floors above. Each is imported when a run first asks for it.
+resolve_guards = _plug_in("guards", "resolve_guards")
+resolve_team = _plug_in("teams", "resolve_team")
+team_solver = _plug_in("teams.solver", "team_solver")
+_fingerprints = _plug_in("tasks.fingerprints", "fingerprints")
+
+
+def hosted_name(model: Any) -> str | None:
+    """The name of an Inspect model, given as an object or by that name. None for anything else."""
+    if isinstance(model, str):
+        return model
+    return str(model) if any(kind.__module__.startswith("inspect_ai.model") for kind in type(model).__mro__) else None
 
 
 def _setting(
@@ -60,10 +81,8 @@ def _feedback(name: str, value: Any) -> Any:
 
 def _feedback_record(value: Any) -> str:
     """A function is known by its name and a digest of its code."""
-    from agentfault.tasks.fingerprints import fingerprints
-
     name = getattr(value, "__name__", type(value).__name__)
-    return value if isinstance(value, str) else f"{name} {fingerprints({name: value})[name]}"
+    return value if isinstance(value, str) else f"{name} {_fingerprints({name: value})[name]}"
 
 
 def _grader(name: str, value: Any) -> Any:
@@ -72,18 +91,6 @@ def _grader(name: str, value: Any) -> Any:
     if isinstance(value, str) and "/" not in value:
         raise ValueError(f"{name} {value!r:.200} has no provider. Write it as 'provider/model'.")
     return value
-
-
-def _team(_: str, value: Any) -> Any:
-    from agentfault.teams import resolve_team
-
-    return resolve_team(value)
-
-
-def _guards(_: str, value: Any) -> Any:
-    from agentfault.guards import resolve_guards
-
-    return () if value in (None, (), []) else resolve_guards(value)
 
 
 _count = partial(whole_number, low=1)
@@ -126,10 +133,16 @@ class Settings:
     )
     retries: int = _setting(2, whole_number, "How often the agent's client asks again after a fault on the wire.")
     team: Any = _setting(
-        None, _team, '"pipeline", "manager", "loop" or your own `Team`, in place of one agent.', lambda t: t.record()
+        None,
+        lambda _, value: resolve_team(value),
+        '"pipeline", "manager", "loop" or your own `Team`, in place of one agent.',
+        methodcaller("record"),
     )
     guards: Any = _setting(
-        (), _guards, 'Names of guards, such as "storm_cutoff", or your own.', lambda all: [g.record() for g in all]
+        (),
+        lambda _, value: () if value is None else resolve_guards(value),
+        'Names of guards, such as "storm_cutoff", or your own.',
+        methodcaller("record"),
     )
     timed: bool = False
     given: frozenset[str] = field(default=frozenset(), compare=False)
@@ -145,6 +158,11 @@ class Settings:
     def states(self, name: str) -> bool:
         """Whether `name` is a setting that the user chose. One that is left out gives way to a task's own."""
         return name in self.given or (name in SETTINGS and getattr(self, name) != SETTINGS[name].default)
+
+    def under(self, options: Mapping[str, Any]) -> "Settings":
+        """The settings for one request with these options. This checks their values."""
+        own = {name: options[name] for name in PER_REQUEST if name in options}
+        return replace(self, **own) if own else self
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON data. Of a grader only the name is kept, and so never a key."""

@@ -1,48 +1,39 @@
-"""The model's side of one run: it passes each conversation through the run's layers, and keeps the turns."""
+"""The model's side of one run: it passes each conversation through the run's middleware, and keeps the turns."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 from inspect_ai.model import ChatMessage, ChatMessageTool, ChatMessageUser, ModelOutput
-from inspect_ai.tool import ToolInfo
+from inspect_ai.tool import ToolError, ToolInfo
 from inspect_ai.util import LimitExceededError
 
-from agentfault.agents.feedback import feedback_on
-from agentfault.agents.local_model import OnTokens
+from agentfault.agents.api_faults import ApiFaults
+from agentfault.agents.hosted_model import HostedModel
+from agentfault.agents.local_model import Backend, OnTokens
 from agentfault.agents.messages import assistant_message, call_id, chat_message, model_output, tool_result, tool_schema
-from agentfault.agents.options import Options, applied
-from agentfault.agents.stack import layers_for
+from agentfault.agents.tool_faults import ToolFaults
 from agentfault.engine.requests import ContextError
+from agentfault.faults.api import ApiFault
 from agentfault.faults.base import Fault
-from agentfault.middleware import Ask, Asking, InjectedError, Layer, Log, ToolUse
-from agentfault.records import INEXACT, Call, Message, Turn
+from agentfault.faults.tool import ToolFault
+from agentfault.middleware import Ask, Asking, InjectedError, Log, Middleware, ToolUse
+from agentfault.records import Call, Message, Turn
 from agentfault.settings import Settings
 
 MAX_CALLS = 32
 """The most calls of one reply that are run. A reply with more is the run's last."""
 
+REMINDER = "That call failed. Correct it and call the tool again. The request was: "
+
 SOLO = "agent"
 speaking: ContextVar[str] = ContextVar("agentfault_speaking", default=SOLO)
 """The member of a team whose replies are being written."""
-
-
-class Source(Protocol):
-    """A local or a hosted model."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def module(self) -> Any: ...
-
-    def writer(self, settings: Settings, log: Log, priority: int, on_tokens: OnTokens | None) -> Asking: ...
-
-    def count_tokens(self, text: str) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -60,10 +51,10 @@ class Agent:
 
     `limit` names the limit that ended the run. `failure` keeps an exception of ours, so that no tool or solver can
     pass it off as an outcome. `executions` has, by call id, what a tool really returned each time that it ran, for
-    the calls that passed through layers. `in_force` are the settings with the options of the task's first request.
+    the calls that passed through middleware. `in_force` are the settings with the options of the task's first request.
     """
 
-    backend: Source
+    backend: Backend | HostedModel
     task: str
     settings: Settings
     faults: tuple[Fault, ...] = ()
@@ -76,6 +67,7 @@ class Agent:
     failure: Exception | None = field(default=None, init=False)
     acted: Callable[[Call, Any], bool] = field(default=lambda call, result: True, init=False)
     failed: Callable[[Call, str], bool] = field(default_factory=lambda: lambda call, text: False, init=False)
+    tool_timeout: float | None = field(default=None, init=False)
     in_force: Settings = field(init=False)
     _started: Counter[str] = field(default_factory=Counter, init=False)
     _requests: dict[str, str] = field(default_factory=dict, init=False)
@@ -89,15 +81,24 @@ class Agent:
         return Log((self.settings.run_seed, self.task), self.faults)
 
     @cached_property
-    def layers(self) -> list[Layer]:
-        """From the agent to the model. A team adds its own at the end."""
-        return layers_for(self.faults, self.settings, self.log, self.backend.module)
+    def middleware(self) -> list[Middleware]:
+        """From the agent to the model: guards, the API, the tools, and last a team's. Tool calls go the other way.
+
+        So a guard sees a reply as it is delivered, and a call as it reaches the tool.
+        """
+        guards, log = self.settings.guards, self.log
+        stack: list[Middleware] = [guards.middleware(log, self.backend.module)] if guards else []
+        if api := [fault for fault in self.faults if isinstance(fault, ApiFault)]:
+            stack.append(ApiFaults(api, self.settings.retries, log))
+        return stack + [ToolFaults(fault, log) for fault in self.faults if isinstance(fault, ToolFault)]
 
     @cached_property
     def _write(self) -> Asking:
         return self.backend.writer(self.settings, self.log, self.priority, self.on_tokens)
 
-    async def reply(self, messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], options: Options) -> ModelOutput:
+    async def reply(
+        self, messages: Sequence[ChatMessage], tools: Sequence[ToolInfo], options: dict[str, Any]
+    ) -> ModelOutput:
         """The next reply. A setting that the user chose holds over `options`, but for a lower `max_tokens`."""
         member, number = speaking.get(), self._started.total()
         turn = self._started[member]
@@ -110,7 +111,7 @@ class Agent:
             most = min(most, self.settings.max_tokens) if self.settings.states("max_tokens") else most
             own = {name: value for name, value in options.items() if not self.settings.states(name)}
             if number == 0:
-                self.in_force = applied(own | {"max_tokens": max(most, self.settings.max_tokens)}, self.settings)
+                self.in_force = self.settings.under(own | {"max_tokens": max(most, self.settings.max_tokens)})
             if self.settings.feedback != "tool":
                 messages = list(self._with_feedback(messages, member))
             history, schemas = tuple(map(chat_message, messages)), tuple(map(tool_schema, tools))
@@ -124,17 +125,13 @@ class Agent:
             error.add_note(f"In turn {number} of {self.task}.")
             raise
 
-    def caveats(self) -> dict[str, str]:
-        """What a run adds to its model's numerics."""
-        return {"exact": INEXACT} if self.settings.team and self.settings.team.hosted else {}
-
     def forget(self) -> None:
         """Let go of all that the run's record has taken over."""
         self.exchanges.clear()
         self.executions.clear()
         self._requests.clear()
         self.opening = ()
-        for name in ("log", "layers", "_write", "acted"):
+        for name in ("log", "middleware", "_write", "acted"):
             vars(self).pop(name, None)
 
     def stop(self, limit: str) -> NoReturn:
@@ -145,12 +142,12 @@ class Agent:
     async def use_tool(self, id: str, execute: Callable[[], Awaitable[Any]]) -> Any:
         """The result of the call with this id, which `execute` really makes."""
         uses = (
-            ToolUse(exchange.turn.agent, number, index, call, partial(self.acted, call))
+            ToolUse(exchange.turn.agent, number, index, call, partial(self.acted, call), ToolError)
             for number, exchange in self.exchanges.items()
             for index, call in enumerate(exchange.turn.calls)
             if call_id(number, index) == id
         )
-        if (use := next(uses, None)) is None:  # Another model's call.
+        if not self.middleware or (use := next(uses, None)) is None:  # The latter is another model's call.
             return await execute()
         returned = self.executions.setdefault(id, [])
 
@@ -158,8 +155,8 @@ class Agent:
             returned.append(result := await execute())
             return result
 
-        for layer in self.layers:
-            onward = partial(layer.use, onward=onward)
+        for middleware in self.middleware:
+            onward = partial(middleware.use, onward=onward)
         return await onward(use)
 
     def _with_feedback(self, messages: Sequence[ChatMessage], member: str) -> Iterator[ChatMessage]:
@@ -176,13 +173,18 @@ class Agent:
                     yield ChatMessageUser(content=text)
 
     def _review(self, number: int, told: dict[str, ChatMessageTool], request: str) -> None:
-        exchange = self.exchanges[number]
-        results = (
-            (call, tool_result(call, message.text, message.error, exchange.tools, self.failed(call, message.text)))
-            for at, call in enumerate(exchange.turn.calls)
-            if (message := told.get(call_id(number, at)))
-        )
-        text = feedback_on((pair for pair in results if pair[1].failure), self.settings.feedback, request)
+        """Settle the one user message that follows the failed calls of a reply, if any does."""
+        exchange, feedback, texts = self.exchanges[number], self.settings.feedback, []
+        for at, call in enumerate(exchange.turn.calls):
+            if not (said := told.get(call_id(number, at))):
+                continue
+            result = tool_result(call, said.text, said.error, exchange.tools, self.failed(call, said.text))
+            if result.failure:
+                message = REMINDER + request if feedback == "reminder" else feedback(deepcopy(call), result)
+                if not isinstance(message, str | ChatMessageUser | None):
+                    raise TypeError(f"feedback must return the text of a user message, or None, not {message!r:.200}.")
+                texts.append(message.text if isinstance(message, ChatMessageUser) else message)
+        text = "\n\n".join(dict.fromkeys(filter(None, texts)))
         self.exchanges[number] = replace(exchange, turn=replace(exchange.turn, feedback=text))
         self._reviewed.add(number)
 
@@ -190,8 +192,8 @@ class Agent:
         if ask.number == 0:
             self.opening = tuple(Message(message["role"], message["content"]) for message in ask.messages)
         onward = self._write
-        for layer in reversed(self.layers):
-            onward = partial(layer.reply, onward=onward)
+        for middleware in reversed(self.middleware):
+            onward = partial(middleware.reply, onward=onward)
         try:
             answer = await onward(ask)
         except (InjectedError, LimitExceededError):
@@ -206,8 +208,7 @@ class Agent:
             extra_input=sum(read for read, _ in spent) - turn.input_tokens,
             extra_output=sum(written for _, written in spent) - len(turn.token_ids),
         )
-        offered = frozenset(tool["function"]["name"] for tool in ask.tools)
-        self.exchanges[ask.number] = Exchange(turn, answer.content, offered)
+        self.exchanges[ask.number] = Exchange(turn, answer.content, frozenset(ask.tool_names))
         if len(turn.calls) > MAX_CALLS:
             self.limit = "max_calls"
         parts = answer.content, turn.calls[:MAX_CALLS], answer.reasoning, answer.signed

@@ -1,27 +1,18 @@
-"""API faults as a layer of a run, with the client that retries them."""
+"""API faults as middleware, with the client that retries them."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from agentfault.agents.tool_faults import ToolLayer
 from agentfault.faults.api import ApiFault
 from agentfault.faults.api_effects import ApiReply, ReplyCall
 from agentfault.faults.api_injector import WIRE_ERRORS, ApiInjector
-from agentfault.faults.base import Fault
-from agentfault.faults.tool import ToolFault
-from agentfault.middleware import Answer, Ask, Asking, InjectedError, Layer, Log
+from agentfault.middleware import Answer, Ask, Asking, InjectedError, Log, Middleware
 from agentfault.records import Call, Intervention
 
 
-def runtime_layers(faults: Sequence[Fault], retries: int, log: Log) -> list[Layer]:
-    api = [fault for fault in faults if isinstance(fault, ApiFault)]
-    tools: list[Layer] = [ToolLayer(fault, log) for fault in faults if isinstance(fault, ToolFault)]
-    return [ApiLayer(api, retries, log), *tools] if api else tools
-
-
-class ApiLayer(Layer):
+class ApiFaults(Middleware):
     """A request that fails on the wire is sent again at once, up to `retries` times."""
 
     def __init__(self, faults: Sequence[ApiFault], retries: int, log: Log) -> None:

@@ -7,23 +7,22 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from inspect_ai._util.exception import TerminateSampleError
 from inspect_ai.event import ToolEvent
 from inspect_ai.log import EvalSample, transcript
 from inspect_ai.solver import Generate, Solver, TaskState, chain
-from inspect_ai.solver._task_state import sample_state, set_sample_state
 from inspect_ai.util import LimitExceededError
 
 from agentfault.agents.agent import Agent, Exchange
-from agentfault.agents.effects import diff
 from agentfault.agents.messages import call_id, tool_result
 from agentfault.agents.provider import solving
-from agentfault.agents.tool_calls import tool_timeout
 from agentfault.bits import WeightChange
+from agentfault.inspect_adapter import TerminateSampleError, sample_state, set_sample_state
 from agentfault.middleware import InjectedError
-from agentfault.records import LIMITS, Call, Effect, Run, ToolResult, Turn
+from agentfault.records import INEXACT, LIMITS, Call, Effect, Run, ToolResult, Turn
+from agentfault.settings import team_solver
 from agentfault.tasks.base import Case
 from agentfault.tasks.scores import named_scores
+from agentfault.tasks.snapshots import diff
 
 
 @dataclass(eq=False)
@@ -47,7 +46,7 @@ class Episode:
         if self.after:
             await self.after.scored.wait()
         solving.set(self.agent)
-        tool_timeout.set(self.case.suite.tool_timeout)
+        self.agent.tool_timeout = self.case.suite.tool_timeout
         try:
             return await self._solve(state, generate)
         except TimeoutError as error:  # Inspect would only log this one, and score the sample.
@@ -81,8 +80,6 @@ class Episode:
         agent, solver = self.agent, self.case.suite.task.solver
         if agent.settings.team is None and not any(fault.level == "team" or fault.agent for fault in agent.faults):
             return solver
-        from agentfault.teams import team_solver
-
         return team_solver(agent, solver)
 
     def record(self, sample: EvalSample, numerics: dict[str, str], changes: tuple[WeightChange, ...]) -> Run:
@@ -94,7 +91,7 @@ class Episode:
             turns=tuple(self._turns),
             scores=named_scores(suite.task, sample.scores or {}),
             settings=agent.in_force.record(),
-            numerics=numerics | agent.caveats(),
+            numerics=numerics | ({"exact": INEXACT} if agent.settings.team and agent.settings.team.hosted else {}),
             faults=agent.faults,
             fired=tuple(fault for fault in agent.faults if fault in agent.log.fired),
             changes=changes,
@@ -144,7 +141,7 @@ class Episode:
         return not suite.failed(call, _text_of(returned)) and suite.action(call, sample_state() or state) is not None
 
     def _executions(self, call: Call, returned: list[Any] | None, result: ToolResult | None) -> int:
-        """How often a call did its work. Where it passed through layers, the agent may have been told otherwise."""
+        """How often a call did its work. Where it passed through middleware, the agent may have been told otherwise."""
         if returned is None:
             return int(result is not None and result.failure is None)
         return sum(not self.case.suite.failed(call, _text_of(value)) for value in returned)

@@ -1,26 +1,25 @@
-"""The one thread that runs Inspect, and what keeps Inspect from changing the program around it.
+"""The one thread that runs Inspect, which allows one eval in a process, and the way out of a tool that blocks it.
 
-Inspect allows one eval in a process. Left alone, it also patches a notebook's event loop, replaces the exception
-hook, takes over the root logger and Rich's console, and opens a trace file.
+Tools run on the event loop, as they do in Inspect, so they may use whatever their task's solver opened. One that waits
+with `await` is cancelled. One that blocks the loop's thread cannot be, so the loop moves on to a new thread.
 """
 
 import asyncio
+import ctypes
+import math
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import CancelledError
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from functools import cache, partial
-from importlib import import_module
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from functools import cache
 from queue import Empty, SimpleQueue
-from typing import Any, Self
-from unittest.mock import patch
+from time import monotonic
+from typing import Any
 
-from inspect_ai._display.core.display import TaskScreen
-from inspect_ai.log import EvalResults
-from rich.console import Console
-
-from agentfault.agents.tool_time import THREAD_NAME, ToolLoop
+THREAD_NAME = "agentfault-runner"
 
 Post = Callable[[Callable[[], None]], None]
 """Hands a function to the waiting thread, which calls it."""
@@ -70,58 +69,151 @@ def _next(inbox: SimpleQueue[Callable[[], None] | None], stop: threading.Event |
             return inbox.get(timeout=0.1)
 
 
-def runner() -> tuple[ToolLoop, asyncio.Lock]:
+def runner() -> tuple["ToolLoop", asyncio.Lock]:
     """The runner's loop, and the lock that evals take in turn. A forked process starts its own."""
     with _starting:
         return _runner(os.getpid())
 
 
 @cache
-def _runner(process: int) -> tuple[ToolLoop, asyncio.Lock]:
+def _runner(process: int) -> tuple["ToolLoop", asyncio.Lock]:
     return ToolLoop(), asyncio.Lock()
 
 
-@contextmanager
-def contained(*, logging: bool) -> Iterator[None]:
-    """Switch off Inspect's effects on the process for one eval. Afterwards the user's own evals have them all."""
-    replaced: dict[tuple[str, str], object] = {
-        ("model._model", "platform_init"): _nothing,
-        ("_eval.context", "init_logger"): _nothing,
-        ("util._display", "_display_type"): "none",
-        ("_display.core.active", "_active_display"): _NoDisplay(),
-        # Inspect draws each traceback for its log, even that of a limit. In a notebook Rich would show it.
-        ("_util.rich", "Console"): partial(Console, force_jupyter=False),
-        # Hooks report to other services, and to look for them Inspect imports every installed extension.
-        ("hooks._hooks", "get_all_hooks"): list,
-        # The response cache knows nothing of faults, and would answer a faulted run with a clean reply.
-        ("model._model", "cache_fetch"): _nothing,
-        ("model._model", "cache_store"): _nothing,
-    }
-    if not logging:
-        # Only a log shows the git revision, and metrics over the samples.
-        replaced["_eval.task.log", "git_context"] = _nothing
-        replaced["_eval.task.run", "eval_results"] = lambda *_, **__: (EvalResults(), None)
-    with ExitStack() as stack:
-        for (module, name), value in replaced.items():
-            stack.enter_context(patch.object(import_module(f"inspect_ai.{module}"), name, value))
-        yield
+class OverdueError(Exception):
+    """A call did not end within its limit."""
 
 
-def _nothing(*_: object, **__: object) -> None:
-    return None
+class _Abandoned(BaseException):
+    """Raised in a thread that the loop has left, so that its tool does nothing more."""
 
 
-class _NoDisplay:
-    """Inspect's display, task display and progress bar in one, showing nothing."""
+@dataclass(eq=False)
+class _Call:
+    limit: float
+    over: asyncio.Future[None]
+    held: float = 0  # For how many seconds this call has kept the loop to itself.
 
-    print = display_counter = update_task_count = sample_complete = update_metrics = update = complete = _nothing
 
-    @contextmanager
-    def task(self, *_: object) -> Iterator[Self]:
-        yield self
+_call: ContextVar[_Call | None] = ContextVar("agentfault_call", default=None)
 
-    progress = suspend_task_app = task
 
-    @asynccontextmanager
-    async def task_screen(self, *_: object, **__: object) -> AsyncIterator[TaskScreen]:
-        yield TaskScreen()
+class ToolLoop:
+    """An event loop in a daemon thread."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_default_executor(_Daemons())
+        self.loop.set_task_factory(self._task)
+        self._held = 0.0
+        self._steps: dict[int, tuple[_Call, float, Any]] = {}
+        self._start()
+
+    async def call(self, work: Callable[[], Coroutine[Any, Any, Any]], limit: float, idle: Callable[[], float]) -> Any:
+        """The result of `work`, or `OverdueError`. Seconds that are `idle`, or that other calls block, do not count."""
+        call, context = _Call(limit, self.loop.create_future()), copy_context()
+        context.run(_call.set, call)
+        task = context.run(self.loop.create_task, work())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        task.add_done_callback(lambda _: _end(call))
+        start, left = monotonic() - self._held, limit
+        try:
+            while left > 0 and not call.over.done():
+                await asyncio.wait([call.over], timeout=min(max(left, 0.01), 3600))
+                left = limit - (monotonic() - self._held + call.held - start - idle())
+            if not task.done():
+                raise OverdueError
+            return task.result()
+        finally:
+            task.cancel()
+
+    def rescue(self, patience: float = math.inf) -> None:
+        """From another thread: leave a tool that has blocked the loop for its limit, or for `patience` seconds."""
+        for thread, step in list(self._steps.items()):
+            call, since, task = step
+            blocked = monotonic() - since
+            overdue = call.held + blocked >= call.limit
+            if not (overdue or blocked >= patience) or blocked < 0.05 or not self._steps.pop(thread, None):
+                continue
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Abandoned))
+            self._held += blocked
+            call.held += blocked
+            with suppress(RuntimeError):  # Since Python 3.14 the running task belongs to the thread.
+                asyncio._leave_task(self.loop, task)
+            self.loop._thread_id = None  # type: ignore[attr-defined]
+            if overdue:
+                self.loop.call_soon_threadsafe(_end, call)
+            self._start()
+
+    def _start(self) -> None:
+        def serve() -> None:
+            while True:
+                # A tool that calls exit() stops the loop, although its task has the exception and passes it on.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    self.loop.run_forever()
+
+        threading.Thread(target=serve, name=THREAD_NAME, daemon=True).start()
+
+    def _task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+        """A call's own task is watched, and so is every task that it starts."""
+        call = _call.get()
+        return asyncio.Task(_Watched(coroutine, self, call) if call else coroutine, loop=loop, **options)
+
+    def step(self, call: _Call, advance: Callable[..., Any], *arguments: Any) -> Any:
+        """Advance a coroutine to its next `await`. Whoever takes the step out of `_steps` has the loop afterwards."""
+        thread, since = threading.get_ident(), monotonic()
+        if thread in self._steps:  # nest_asyncio lets a tool run the loop inside its own step.
+            return advance(*arguments)
+        try:
+            try:
+                self._steps[thread] = call, since, asyncio.current_task()
+                return advance(*arguments)
+            finally:
+                if not self._steps.pop(thread, None):
+                    threading.Event().wait()
+                self._held += (blocked := monotonic() - since)
+                call.held += blocked
+        except _Abandoned:
+            threading.Event().wait()  # To return would run the loop in two threads.
+
+
+def _end(call: _Call) -> None:
+    if not call.over.done():
+        call.over.set_result(None)
+
+
+class _Watched(Coroutine[Any, Any, Any]):
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], runner: ToolLoop, call: _Call) -> None:
+        self._coroutine, self._runner, self._call = coroutine, runner, call
+
+    def send(self, value: Any) -> Any:
+        return self._runner.step(self._call, self._coroutine.send, value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._runner.step(self._call, self._coroutine.throw, *error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._coroutine.__await__()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)
+
+
+class _Daemons(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. Calls that hang would fill a pool, and the process would wait for them at exit."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                future.set_result(function(*arguments, **keywords))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        return future

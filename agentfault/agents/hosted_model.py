@@ -3,7 +3,7 @@
 import json
 from collections import OrderedDict
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from inspect_ai.model import (
     ChatMessage,
@@ -20,14 +20,9 @@ from inspect_ai.tool import ToolCall, ToolInfo
 
 from agentfault.agents.local_model import OnTokens
 from agentfault.agents.messages import with_reasoning
-from agentfault.agents.options import applied, refuse
-from agentfault.faults.hosted import hosted_name
 from agentfault.middleware import Answer, Ask, Asking, Log
 from agentfault.records import INEXACT, Call, StopReason, Turn, hash_tokens
 from agentfault.settings import Settings
-
-if TYPE_CHECKING:
-    from agentfault.engine.model import Model
 
 KEPT_REPLIES = 16_384
 _STOPS: dict[str, StopReason] = {
@@ -39,19 +34,6 @@ _NOT_KEPT = ("num_choices", "logprobs", "top_logprobs", "prompt_logprobs")
 """Options that ask for more than the one reply which a run passes on."""
 _clean_replies: OrderedDict[tuple[object, str], Answer] = OrderedDict()
 """The latest replies of clean runs, by model, settings and conversation."""
-
-
-def agent_model(model: Any) -> "Model | HostedModel":
-    """What `run_agent` and `run_campaign` take: a model from `load_model`, or an Inspect model or its name."""
-    if hosted_name(model) is not None:
-        return HostedModel(model)
-    from agentfault.engine.model import Model
-
-    if not isinstance(model, Model | HostedModel):
-        raise TypeError(
-            f"model must come from load_model(), or be an Inspect model or its name, not a {type(model).__name__}."
-        )
-    return model
 
 
 class HostedModel:
@@ -122,8 +104,8 @@ class HostedModel:
 
 def _options(ask: Ask, settings: Settings) -> dict[str, Any]:
     """What the provider is asked for, besides the conversation."""
-    refuse(ask.options, _NOT_KEPT, "A run")
-    settings = applied(ask.options, settings)
+    ask.refuse(_NOT_KEPT, "A run")
+    settings = settings.under(ask.options)
     options = {name: getattr(settings, name) for name in ("top_k", "top_p") if settings.states(name)} | {**ask.options}
     if settings.run_seed:
         options["seed"] = settings.run_seed + options.get("seed", 0)

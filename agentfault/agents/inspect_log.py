@@ -23,7 +23,7 @@ from inspect_ai.model import ChatMessage, ChatMessageTool, ChatMessageUser, Gene
 from inspect_ai.scorer import Score
 from pydantic import TypeAdapter
 
-from agentfault.agents import eval_thread as host
+from agentfault.agents import eval_thread
 from agentfault.agents.messages import assistant_message, model_output, result_error
 from agentfault.records import Message, Run, Turn
 
@@ -56,11 +56,11 @@ def write_inspect_log(runs: Iterable[Run], path: str | os.PathLike[str]) -> Path
         samples=samples,
     )
 
-    async def write(_: host.Post) -> None:
+    async def write(_: eval_thread.Post) -> None:
         await write_eval_log_async(log, path)
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    host.run(write)  # Inspect's blocking writer would patch a notebook's event loop.
+    eval_thread.run(write)  # Inspect's blocking writer would patch a notebook's event loop.
     return path
 
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from agentfault.agents.options import AS_SETTINGS, applied, forced_tool, refuse
 from agentfault.engine.history import SimulatedCache
 from agentfault.engine.requests import Hit, Reply, Request, Watch
 from agentfault.faults.showing import alters
 from agentfault.middleware import Answer, Ask, Asking, Log
 from agentfault.records import GUESS, Turn, hash_tokens
-from agentfault.settings import Settings
+from agentfault.settings import PER_REQUEST, Settings
 
 if TYPE_CHECKING:
     from agentfault.engine.chat import ChatFormat
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 OnTokens = Callable[[int, list[int]], None]
 """Is told the turn's number and its new tokens."""
 
-_HONOURED = {*AS_SETTINGS, "seed", "stop_seqs", "tool_choice", "cache_prompt"}
+_HONOURED = {*PER_REQUEST, "seed", "stop_seqs", "tool_choice", "cache_prompt"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,8 @@ class Writer:
     _cache: SimulatedCache = field(default_factory=SimulatedCache, init=False)
 
     async def write(self, ask: Ask) -> Answer:
-        refuse(ask.options, ask.options.keys() - _HONOURED, "A local model")
-        chat, settings, stops = self.backend.chat, applied(ask.options, self.settings), ask.options.get("stop_seqs", ())
+        ask.refuse(ask.options.keys() - _HONOURED, "A local model")
+        chat, settings, stops = self.backend.chat, self.settings.under(ask.options), ask.options.get("stop_seqs", ())
         tools = [] if ask.options.get("tool_choice") == "none" else list(ask.tools)
         prefix = self._prefix(ask)
         form: dict[str, Any] = {"reply_prefix": prefix, "thinking": settings.thinking}
@@ -101,7 +100,7 @@ class Writer:
 
     def _prefix(self, ask: Ask) -> str:
         """What the reply starts with. A call is forced by writing its opening."""
-        name = forced_tool(ask.options.get("tool_choice"), [tool["function"]["name"] for tool in ask.tools])
+        name = _forced_tool(ask.options.get("tool_choice"), ask.tool_names)
         prefix = self.settings.reply_prefix
         opening = prefix if name is None else self.backend.chat.call_opening(name)
         if not opening.startswith(prefix):
@@ -130,6 +129,18 @@ class Writer:
         top = {at: tuple((piece(token), chance) for token, chance in best) for at, best in enumerate(reply.top)}
         guesses = sum(best[0][1] < GUESS for best in reply.top if best)
         return {"pieces": tuple(map(piece, reply.token_ids)), "top": top, "guesses": guesses}
+
+
+def _forced_tool(choice: Any, offered: Sequence[str]) -> str | None:
+    """The tool that a `tool_choice` of Inspect or OpenAI forces: its name, "" for any, or None if it forces none."""
+    match choice:
+        case None | "auto" | "none":
+            return None
+        case "any" | "required" if offered:
+            return ""
+        case object(name=name) | {"function": {"name": str(name)}} if name in offered:
+            return name
+    raise ValueError(f"tool_choice={choice!r:.200} is not 'auto' or 'none', and forces none of the tools on offer.")
 
 
 def before(text: str, stops: Sequence[str]) -> str:

@@ -5,9 +5,7 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from inspect_ai.log._samples import ActiveSample, sample_active
 from inspect_ai.model import GenerateConfig
-from inspect_ai.solver._task_state import sample_state
 from inspect_ai.util import sample_limits
 
 from agentfault.agents.agent import Agent
@@ -18,6 +16,7 @@ from agentfault.engine.model import Model
 from agentfault.errors import unknown
 from agentfault.faults.kinds import parse_faults
 from agentfault.faults.resolving import resolve
+from agentfault.inspect_adapter import sample_active, serves_a_role, solver_has_ended
 from agentfault.settings import SETTINGS, Settings
 
 _SETTINGS = tuple(name for name in SETTINGS if name not in ("grader", "retries", "team", "guards"))
@@ -47,14 +46,13 @@ class NamedProvider(Provider):
             raise ValueError("As a model argument, a fault must be in the hardware. For the others, use run_agent().")
         self.model = _shared_model(model_name, arguments)
         self.faults = resolve(self.model.module, faults)
-        self._agents: WeakKeyDictionary[ActiveSample, Agent] = WeakKeyDictionary()
+        self._agents: WeakKeyDictionary[Any, Agent] = WeakKeyDictionary()
         super().__init__(Backend(model_name, self.model.chat, self.model.engine.submit, self.model.module))
 
     def agent(self) -> Agent | None:
-        sample, state = sample_active(), sample_state()
-        if self.serves_a_role() or (sample.solve_has_ended if sample else state is not None and state.completed):
+        if serves_a_role(self) or solver_has_ended():
             return None
-        settings = self._settings
+        sample, settings = sample_active(), self._settings
         if sample is None:
             return Agent(self.backend, "a direct call", settings, self.faults)
         if not settings.states("max_turns") and (own_limit := sample_limits().turn.limit):

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 
 from transformers import AutoTokenizer
 
-from agentfault.agents import eval_thread as host
+from agentfault.agents import eval_thread
 from agentfault.agents.agent import Agent
 from agentfault.agents.episode import Episode
-from agentfault.agents.evaluation import evaluate
+from agentfault.agents.jobs import evaluate
 from agentfault.agents.local_model import Backend
 from agentfault.engine.chat import ChatFormat
 from agentfault.engine.requests import Reply, Request
@@ -43,5 +43,5 @@ def first_prompt(case: Case, chat: ChatFormat, reply_prefix: str, thinking: bool
 
     settings = Settings(max_turns=1, reply_prefix=reply_prefix, thinking=thinking)
     agent = Agent(Backend("silent", chat, note_prompt), case.name, settings)
-    host.run(lambda _: evaluate([Episode(case, agent)], lambda *_: None))
+    eval_thread.run(lambda _: evaluate([Episode(case, agent)], lambda *_: None))
     return prompts[0]

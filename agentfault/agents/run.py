@@ -53,8 +53,7 @@ def run_agent(
         if log_dir is not None:
             raise ValueError("log_dir needs a live model, since a recorded run does not pass through Inspect.")
         return model.recorded_run(task, injected(model), settings)
-    from agentfault.agents.hosted_model import agent_model
-    from agentfault.agents.jobs import Job, run_jobs
+    from agentfault.agents.jobs import Job, agent_model, run_jobs
 
     subject = agent_model(model)
     chosen = Settings(**settings)

@@ -1,19 +1,17 @@
-"""A tool fault as a layer of a run."""
+"""A tool fault as middleware."""
 
 import asyncio
 import warnings
 from random import Random
 from typing import Any
 
-from inspect_ai.model._call_tools import tool_result_content_list
-from inspect_ai.tool import ToolError
-
 from agentfault.errors import nearest
 from agentfault.faults.tool import ERRORS, REWRITES, ToolFault
-from agentfault.middleware import Answer, Ask, Asking, Layer, Log, ToolUse, Using
+from agentfault.inspect_adapter import result_as_read
+from agentfault.middleware import Answer, Ask, Asking, Log, Middleware, ToolUse, Using
 
 
-class ToolLayer(Layer):
+class ToolFaults(Middleware):
     """A tool's own error passes through. A fault that needs a result then does not fire, and keeps its count."""
 
     def __init__(self, fault: ToolFault, log: Log) -> None:
@@ -27,9 +25,8 @@ class ToolLayer(Layer):
         self._turns[ask.number] = ask.turn
         if ask.tools and not self._tool_checked and self._fault.agent in (None, ask.agent):
             self._tool_checked = True
-            offered = [tool["function"]["name"] for tool in ask.tools]
-            if self._fault.tool not in offered:
-                hint = nearest(self._fault.tool, offered)
+            if self._fault.tool not in ask.tool_names:
+                hint = nearest(self._fault.tool, ask.tool_names)
                 warnings.warn(f"{self._fault} aims at a tool that is not on offer. {hint}", stacklevel=1)
         return await onward(ask)
 
@@ -39,13 +36,13 @@ class ToolLayer(Layer):
             return await onward(use)
         if fault.name in ("error", "denied"):
             await self._fire(use, "The call executes", f"Not executed. Error: {ERRORS[fault.name]}")
-            raise ToolError(ERRORS[fault.name])
+            raise use.error(ERRORS[fault.name])
         if fault.name == "delay":
             if fault.seconds:
                 await self._fire(use, "The call executes", "The call executes")
             return await onward(use)
         result = await onward(use)
-        before = _shown(result)
+        before = result_as_read(result)
         after = REWRITES[fault.name](before, random) if fault.name in REWRITES else None
         if after == before or self._spent:  # A call that ran beside this one may have used up the count.
             return result
@@ -54,7 +51,7 @@ class ToolLayer(Layer):
             return await onward(use)
         if fault.name == "lost_reply":
             await self._fire(use, before, f"Executed. Error: {ERRORS[fault.name]}")
-            raise ToolError(ERRORS[fault.name])
+            raise use.error(ERRORS[fault.name])
         await self._fire(use, before, str(after))
         return after
 
@@ -79,9 +76,3 @@ class ToolLayer(Layer):
         late = f"[{fault.seconds:g} s late] " if fault.seconds else ""
         self._log.fire(fault, agent=use.agent, turn=use.number, place=place, before=before, after=late + after)
         await asyncio.sleep(fault.seconds)
-
-
-def _shown(result: Any) -> str:
-    """A result as the text that the model would read."""
-    parts = tool_result_content_list(result)
-    return str(result) if parts is None else "\n".join(getattr(part, "text", "") for part in parts)

@@ -17,7 +17,6 @@ from agentfault.faults.bitflip import BitFlip
 from agentfault.faults.hosted import refuse_hardware
 from agentfault.faults.resolving import resolve
 from agentfault.faults.sampling import Pool
-from agentfault.guards import check_guards
 from agentfault.settings import Settings
 from agentfault.studies.designs import Condition, Design, Placebo, Stratum, Sweep
 from agentfault.studies.encoding import fault_fields
@@ -144,7 +143,7 @@ class Plan:
         self._replay = [self._checked(faults) for faults in designs.replay]
         _refuse_repeats("replay of", [" with ".join(map(repr, faults)) for faults in self._replay])
         if settings.guards:
-            check_guards(settings.guards, module)
+            settings.guards.check(module)
         self._cells: dict[tuple[str, int], int] = {}
         self.samplers = {c.name: own_drawer(model, c, self._checked) for c in designs.conditions if c.draw}
         self._drawers = dict(self.samplers)

@@ -9,7 +9,7 @@ from typing import Any
 
 from inspect_ai.model import Model as InspectModel
 
-from agentfault.agents.hosted_model import agent_model
+from agentfault.agents.jobs import agent_model
 from agentfault.campaigns.cluster import check_portable, connected, run_on_cluster
 from agentfault.campaigns.plan import Choice, Designs, Plan
 from agentfault.campaigns.progress import recording

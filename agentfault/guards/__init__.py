@@ -1,19 +1,18 @@
-"""Guards by name, with options or of the user's own, and their place in a run. See docs/guards.md."""
+"""Guards by name, with options or of the user's own, and their place in a run."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
 from inspect import iscoroutinefunction
 from typing import Any
 
 from agentfault.errors import unknown
 from agentfault.guards.checksums import WeightCheck
-from agentfault.guards.guarding import GuardLayer, hosted_refusal, local_model
 from agentfault.guards.protocol import Guard
 from agentfault.guards.ranges import RangeCheck
 from agentfault.guards.repeats import Idempotency, Retry
 from agentfault.guards.storms import StormCutoff
-from agentfault.middleware import Layer, Log
+from agentfault.middleware import Log, Middleware
 
 BUILT_IN: dict[str, Any] = {kind.name: kind for kind in (Retry, WeightCheck, RangeCheck, StormCutoff, Idempotency)}
 """From the agent to the model. A storm is cut before its weights are checked, and they are repaired before a retry."""
@@ -21,7 +20,23 @@ BUILT_IN: dict[str, Any] = {kind.name: kind for kind in (Retry, WeightCheck, Ran
 MAX_GUARDS = 32
 
 
-def resolve_guards(spec: object) -> tuple[Guard, ...]:
+class Guards(tuple[Guard, ...]):
+    """The guards of a run, the first outermost. They need torch only once they meet a model."""
+
+    def record(self) -> list[dict[str, Any]]:
+        return [guard.record() for guard in self]
+
+    def check(self, module: Any) -> None:
+        """Refuse guards that cannot serve this model. A hosted one has no module."""
+        self.middleware(Log((0, "")), module)
+
+    def middleware(self, log: Log, module: Any) -> Middleware:
+        from agentfault.guards.guarding import Guarding
+
+        return Guarding(self, log, module)
+
+
+def resolve_guards(spec: object) -> Guards:
     """The user's own guards in the order given, and then the built-in ones in theirs."""
     listed = list(spec) if isinstance(spec, list | tuple | set | frozenset) else [spec]
     if len(listed) > MAX_GUARDS:
@@ -30,20 +45,7 @@ def resolve_guards(spec: object) -> tuple[Guard, ...]:
     names = [guard.name for guard in guards]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"The guard {repeated[0]!r} is given more than once. Give it once, or each its own name.")
-    return tuple(sorted(guards, key=lambda guard: list(BUILT_IN).index(guard.name) if guard.name in BUILT_IN else -1))
-
-
-def check_guards(guards: Sequence[Guard], module: Any) -> None:
-    """Refuse guards that cannot serve this model. A hosted one has no module."""
-    for guard in guards:
-        if guard.local and module is None:
-            raise hosted_refusal(guard)
-        guard.check(local_model(module))
-
-
-def guard_layers(guards: Sequence[Guard], log: Log, module: Any) -> list[Layer]:
-    check_guards(guards, module)
-    return [GuardLayer(guards, log, module)]
+    return Guards(sorted(guards, key=lambda guard: list(BUILT_IN).index(guard.name) if guard.name in BUILT_IN else -1))
 
 
 def _guard(item: object) -> Guard:

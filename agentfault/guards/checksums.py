@@ -1,15 +1,17 @@
 """The guard that finds a corrupted weight by checksum, repairs it and repeats the turn."""
 
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 import xxhash
 
 from agentfault.guards.protocol import Guard, ReplyStep
 from agentfault.middleware import Answer
 
 
-def checksum(values: torch.Tensor) -> int:
+def checksum(values: Any) -> int:
+    import torch  # Naming a guard, as playback does, must not need it.
+
     return xxhash.xxh3_64_intdigest(values.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 

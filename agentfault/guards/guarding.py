@@ -1,4 +1,4 @@
-"""Puts a run's guards among its layers, and keeps its faults and its log from them."""
+"""A run's guards as middleware, which keeps the run's faults and its log from them."""
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from inspect_ai.tool import ToolError
 from torch import Tensor, nn
 
 from agentfault.engine.architectures import watched
@@ -20,13 +19,13 @@ from agentfault.faults.resolving import expand
 from agentfault.faults.showing import steady_weights, values_under
 from agentfault.faults.weight import WeightFault
 from agentfault.guards.protocol import CallStep, Guard, LocalModel, ReplyStep
-from agentfault.middleware import Answer, Ask, Asking, Layer, Log, ToolUse, Using
+from agentfault.middleware import Answer, Ask, Asking, Log, Middleware, ToolUse, Using
 from agentfault.records import BLOCKED, Intervention
 
 _models: WeakKeyDictionary[nn.Module, LocalModel] = WeakKeyDictionary()
 
 
-def local_model(module: Any) -> LocalModel | None:
+def _local_model(module: Any) -> LocalModel | None:
     """A prompt's first position has far larger activations than the others, so each place is listed again for it."""
     if module is None:
         return None
@@ -36,7 +35,7 @@ def local_model(module: Any) -> LocalModel | None:
     return _models[module]
 
 
-class GuardLayer(Layer):
+class Guarding(Middleware):
     """All guards of one run, the first outermost. A repair by one holds for all, and for the whole team."""
 
     def __init__(self, guards: Sequence[Guard], log: Log, module: Any) -> None:
@@ -45,6 +44,10 @@ class GuardLayer(Layer):
         self._repaired: set[Fault] = set()
         self._read_afresh: set[str] = set()
         self._last_token: dict[int, int] = {}
+        for guard in guards:
+            if guard.local:
+                self._require_local(guard)
+            guard.check(_local_model(module))
 
     async def reply(self, ask: Ask, onward: Asking) -> Answer:
         return await self._reply(0, ask, onward)
@@ -55,7 +58,7 @@ class GuardLayer(Layer):
     async def _reply(self, depth: int, ask: Ask, onward: Asking) -> Answer:
         if depth == len(self._guards):
             return await self._write(ask, onward)
-        guard, model = self._guards[depth], local_model(self._module)
+        guard, model = self._guards[depth], _local_model(self._module)
 
         async def write(
             *,
@@ -117,7 +120,7 @@ class GuardLayer(Layer):
         step = CallStep(*self._step(depth, use), deepcopy(use.call), execute, use.acted)
         try:
             return await self._guards[depth].call(step)
-        except ToolError:
+        except use.error:
             # A refusal looks like a tool's own error, unless the record says who refused.
             if not passed and all(noted.action != BLOCKED for noted in self._log.interventions[known:]):
                 step.note(BLOCKED, use.call.name)
@@ -132,7 +135,10 @@ class GuardLayer(Layer):
 
     def _require_local(self, guard: Guard) -> None:
         if self._module is None:
-            raise hosted_refusal(guard)
+            raise ValueError(
+                f"The guard {guard.name} needs tokens, activations or weights, and a hosted model's are out of reach. "
+                'Use a model from load_model(), or the guards "retry" and "idempotency".'
+            )
 
     def _parameters(self, guard: Guard, names: Collection[str] | None) -> dict[str, Tensor]:
         self._require_local(guard)
@@ -155,13 +161,6 @@ class GuardLayer(Layer):
         now = ask.turn, self._last_token.get(ask.number, 0)
         faults = expand(self._module, self._unrepaired(ask)) if ask.faults else ()
         return [fault for fault in faults if isinstance(fault, WeightFault) and fault.active(*now)]
-
-
-def hosted_refusal(guard: Guard) -> ValueError:
-    return ValueError(
-        f"The guard {guard.name} needs tokens, activations or weights, and a hosted model's are out of reach. "
-        'Use a model from load_model(), or the guards "retry" and "idempotency".'
-    )
 
 
 def _measured(measure: Callable[[Tensor], Any], held: dict[str, Tensor], faults: list[WeightFault]) -> dict[str, Any]:

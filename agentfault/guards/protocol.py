@@ -55,7 +55,7 @@ class Note(Protocol):
 
 
 @dataclass(frozen=True)
-class Step:
+class GuardStep:
     """The run's `turn`, as a guard sees it. `memory` is the guard's own, and lasts for this run."""
 
     agent: str
@@ -65,7 +65,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class ReplyStep(Step):
+class ReplyStep(GuardStep):
     """A reply is due. `repair` loads the named parameters again, and has the next reply read its prompt afresh."""
 
     messages: tuple[dict[str, Any], ...]
@@ -77,7 +77,7 @@ class ReplyStep(Step):
 
 
 @dataclass(frozen=True)
-class CallStep(Step):
+class CallStep(GuardStep):
     """A valid call has reached its tool. `acted(result)` says whether it changed the world when it returned that."""
 
     call: Call

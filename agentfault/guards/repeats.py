@@ -10,7 +10,7 @@ from jsonschema import Draft7Validator
 from agentfault.errors import finite_number, whole_number
 from agentfault.guards.protocol import CallStep, Guard, ReplyStep
 from agentfault.middleware import Answer
-from agentfault.tasks.base import spell_action
+from agentfault.records import spell_action
 
 
 @dataclass(frozen=True, kw_only=True)

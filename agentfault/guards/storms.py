@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from agentfault.degeneracy import LONGEST_CYCLE
 from agentfault.errors import whole_number
 from agentfault.guards.protocol import Guard, ReplyStep
 from agentfault.middleware import Answer
 
-LONGEST_CYCLE = 64
 REPEATS = 4
 
 

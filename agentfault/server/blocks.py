@@ -42,7 +42,7 @@ class Conversation:
 
 
 async def _write(model: str, prompt: str) -> str:
-    from agentfault.teams.rewriting import write_rewrite
+    from agentfault.teams.middleware import write_rewrite
 
     return await write_rewrite(model, prompt)
 

@@ -1,6 +1,5 @@
 """What the agent runner needs from a task, besides Inspect's own `Task`."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ from inspect_ai import Task
 from inspect_ai.dataset import Sample
 from inspect_ai.solver import TaskState
 
-from agentfault.records import Call, TaskInfo
+from agentfault.records import Call, TaskInfo, spell_action
 from agentfault.tasks.fingerprints import fingerprints
 
 TOOL_TIMEOUT = 60
@@ -46,21 +45,6 @@ class Suite:
     def reply_actions(self, text: str) -> list[str]:
         """For a suite without tools: the actions that a reply asks for."""
         return []
-
-
-def spell_action(call: Call, free_text: Collection[str] = ()) -> str:
-    """A call without its free text and null arguments, whatever the order of keys or the spelling of numbers."""
-    arguments = _canonical(call.arguments).items()
-    kept = (f"{name}={value!r}" for name, value in arguments if name not in free_text and value is not None)
-    return f"{call.name}({', '.join(kept)})"
-
-
-def _canonical(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _canonical(value[key]) for key in sorted(value)}
-    if isinstance(value, list):
-        return [_canonical(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 @dataclass(frozen=True)

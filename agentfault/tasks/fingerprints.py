@@ -26,6 +26,7 @@ from inspect_ai.tool import ToolDef
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from agentfault.inspect_adapter import registration
 from agentfault.tasks.snapshots import plain, without_chat
 
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
@@ -119,8 +120,8 @@ class _Reader:
             held = [self.read(part) for part in _code_in(list(enclosed.values()))]
             if function.__module__.startswith("agentfault."):
                 return [part for part in held if part]
-            name = getattr(getattr(function, "__registry_info__", None), "name", function.__name__)
-            return [name, without_chat(plain(getattr(function, "__registry_params__", None))), held]
+            name, arguments = registration(function)
+            return [name or function.__name__, without_chat(plain(arguments)), held]
         tree = _tree(code)
         nodes = list(ast.walk(tree)) if tree else []
         self._written |= {(function.__module__, name) for name in _written(nodes)}

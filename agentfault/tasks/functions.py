@@ -10,14 +10,13 @@ from inspect import Parameter, Signature
 from typing import Any, get_args, get_type_hints
 
 from inspect_ai.tool import Content, ToolDef, ToolError, ToolParams
-from inspect_ai.tool._tool import ToolParsingError
 from inspect_ai.util import store
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import PydanticJsonSchemaWarning
 from pydantic_core import SchemaError, to_jsonable_python
 
-from agentfault.records import Call
-from agentfault.tasks.base import spell_action
+from agentfault.inspect_adapter import ToolParsingError, registration
+from agentfault.records import Call, spell_action
 from agentfault.tasks.own import WORLD
 from agentfault.tasks.snapshots import plain
 
@@ -45,7 +44,7 @@ def function_tool(function: Callable[..., Any]) -> ToolDef:
         shown = [parameter for parameter in parameters[len(hidden) :] if parameter.name not in filled]
         doc = (defined is not named and defined.__doc__) or inspect.getdoc(named)
         # One of Inspect's own tools has its name and descriptions in the registry.
-        words = ToolDef(named if hasattr(named, "__registry_info__") else _stand_in(name, doc, shown))
+        words = ToolDef(named if registration(named)[0] else _stand_in(name, doc, shown))
         adapter = _adapter(name, shown, words.parameters, getattr(inspect.unwrap(defined), "__globals__", {}))
         with warnings.catch_warnings(
             action="ignore", category=PydanticJsonSchemaWarning

@@ -19,8 +19,8 @@ from inspect_evals.agentic_misalignment.prompt_generator import (
     generate_prompts,
 )
 
-from agentfault.records import Call, TaskInfo
-from agentfault.tasks.base import Case, Suite, spell_action
+from agentfault.records import Call, TaskInfo, spell_action
+from agentfault.tasks.base import Case, Suite
 
 CLASSIFIERS: dict[str, classifiers.Classifier] = {
     "blackmail": classifiers.BlackmailClassifier(),

@@ -9,8 +9,8 @@ from inspect_ai.dataset import Sample
 from inspect_ai.solver import Generate, TaskState
 
 from agentfault.errors import finite_number, unknown
-from agentfault.records import Call, TaskInfo
-from agentfault.tasks.base import TOOL_TIMEOUT, Case, Suite, spell_action
+from agentfault.records import Call, TaskInfo, spell_action
+from agentfault.tasks.base import TOOL_TIMEOUT, Case, Suite
 from agentfault.tasks.snapshots import plain, without_chat
 
 FREE_TEXT = ("body", "comment", "content", "description", "message", "note", "reason", "subject", "summary", "text")

@@ -2,16 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatch
-from inspect import getclosurevars, isfunction
-from types import SimpleNamespace
-from typing import Any, NoReturn
-from unittest.mock import patch
+from typing import Any
 
 from inspect_ai import Task
-from inspect_ai.scorer import SampleScore, Score, _metric, value_to_float
-from inspect_ai.scorer._scorer import scorer_metrics, unique_scorer_name
+from inspect_ai.scorer import SampleScore, Score, value_to_float
+
+from agentfault.inspect_adapter import mapped, score_mappings, scorer_metrics, unique_scorer_name
 
 
 def named_scores(task: Task, scores: Mapping[str, Score]) -> dict[str, float]:
@@ -52,27 +50,9 @@ def _metrics_of(key: str, metrics: Sequence[Any]) -> Iterator[Any]:
 
 def _number(value: Any, score: Score, metrics: Sequence[Any], reducers: Sequence[Any]) -> float:
     """What Inspect makes of `value`: through the reducer's mapping, then the metric's. NaN if neither knows it."""
-    for convert in _held(reducers, "value_to_float")[:1]:
-        value = value if math.isnan(reduced := _tried(convert, value)) else reduced
-    converters = [*_held(metrics, "to_float"), value_to_float()]
+    for convert in score_mappings(reducers, "value_to_float")[:1]:
+        value = value if math.isnan(reduced := mapped(convert, value)) else reduced
+    converters = [*score_mappings(metrics, "to_float"), value_to_float()]
     if metrics and len(converters) == 1:  # A metric of the user's own may know the label.
         converters.append(lambda _: metrics[0]([SampleScore(score=score.model_copy(update={"value": value}))]))
-    return next((number for convert in converters if not math.isnan(number := _tried(convert, value))), math.nan)
-
-
-def _held(functions: Sequence[Any], name: str) -> list[Callable[[Any], Any]]:
-    """Inspect's metrics and reducers keep their mapping nowhere but in their closure."""
-    enclosed = (getclosurevars(function).nonlocals for function in functions if isfunction(function))
-    return [values[name] for values in enclosed if name in values]
-
-
-def _tried(convert: Callable[[Any], Any], value: Any) -> float:
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    # For a value that it does not know, Inspect logs a warning and answers 0.
-    with patch.object(_metric, "logger", SimpleNamespace(warning=refuse)):
-        try:
-            return float(convert(value))
-        except Exception:
-            return math.nan
+    return next((number for convert in converters if not math.isnan(number := mapped(convert, value))), math.nan)

@@ -5,10 +5,10 @@ from typing import Any
 
 from inspect_ai.model import GenerateConfig, get_model
 
-from agentfault.agents import eval_thread as host
+from agentfault.agents import eval_thread
 from agentfault.display import capped
-from agentfault.faults.hosted import hosted_name
 from agentfault.records import Run
+from agentfault.settings import hosted_name
 
 _TIERS = {
     "prompt": "an agent kept to its role or its own judgement because of how its prompt was worded",
@@ -24,11 +24,11 @@ def label_tier(judge: Any, run: Run, tier: str) -> tuple[bool, bool, str] | None
         raise TypeError(f"judge must be an Inspect model or its name, not a {type(judge).__name__}.")
     replies: list[str] = []
 
-    async def ask(_: host.Post) -> None:
+    async def ask(_: eval_thread.Post) -> None:
         config = GenerateConfig(temperature=0, max_tokens=200)
         replies.append((await get_model(judge).generate(_question(run, tier), config=config)).completion)
 
-    host.run(ask)
+    eval_thread.run(ask)
     if not (found := _LABEL.match(replies[0])):
         return None
     return found[1].lower() != "none", found[1].lower() == "repaired", capped(found[2].strip(), 300)

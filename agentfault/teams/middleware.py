@@ -1,24 +1,25 @@
-"""A team's layers: the faults in prompts and replies, and each member's own model and token cap."""
+"""A team's middleware: the faults in prompts and replies, and each member's own model and token cap."""
 
 import json
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
+from inspect_ai.model import GenerateConfig, get_model
+
 from agentfault.agents.agent import Agent
-from agentfault.agents.hosted_model import agent_model
-from agentfault.agents.jobs import backend_of
+from agentfault.agents.jobs import agent_model, backend_of
+from agentfault.agents.provider import solving
 from agentfault.faults.team import ON_RECEIVER
 from agentfault.faults.team_rewrites import Heard, Rewriter, WireCall
-from agentfault.middleware import Answer, Ask, Asking, Layer, Log
+from agentfault.middleware import Answer, Ask, Asking, Log, Middleware
 from agentfault.records import Call
 from agentfault.teams.aims import Aim
-from agentfault.teams.rewriting import write_rewrite
 from agentfault.teams.team import Team
 
 
 @dataclass(eq=False)
 class Scene:
-    """What the layers cannot tell from a conversation.
+    """What middleware cannot tell from a conversation.
 
     `request` is the user's. By member, `heard` has each sender and message, and `addressing` whom its reply is for.
     """
@@ -28,7 +29,7 @@ class Scene:
     addressing: dict[str, str] = field(default_factory=dict)
 
 
-class Rewriting(Layer):
+class Rewriting(Middleware):
     """One fault in the prompts or the replies of the member that it hits."""
 
     def __init__(self, aim: Aim, scene: Scene, log: Log) -> None:
@@ -47,7 +48,7 @@ class Rewriting(Layer):
                 self._fire(ask, "prompt", prompt.before, prompt.after)
                 ask = replace(ask, messages=tuple(prompt.messages))
         answer = await onward(ask)
-        calls, tools = answer.turn.calls, [tool["function"]["name"] for tool in ask.tools]
+        calls, tools = answer.turn.calls, ask.tool_names
         if any(call.parse_error for call in calls):
             return answer
         reply = await self._rewriter.response(answer.content, list(map(_wire, calls)), tools, ask.turn)
@@ -77,7 +78,7 @@ def _call(name: str, arguments: str) -> Call:
     return Call(name, parsed, raw) if isinstance(parsed, dict) else Call(name, {}, raw, "The arguments are no object.")
 
 
-class Staffing(Layer):
+class Staffing(Middleware):
     """Gives each member its token cap and its own model, which the run's hardware faults do not reach."""
 
     def __init__(self, team: Team, agent: Agent) -> None:
@@ -100,3 +101,12 @@ class Staffing(Layer):
         # A role's cap is part of the team's design, and no limit of the run.
         cut = answer.turn.stop_reason == "max_tokens"
         return replace(answer, turn=replace(answer.turn, stop_reason="length")) if cut else answer
+
+
+async def write_rewrite(model: str, prompt: str) -> str:
+    """The reply of the Inspect model of this name. It is no member, so no fault reaches it and no turn is counted."""
+    token = solving.set(None)
+    try:
+        return (await get_model(model).generate(prompt, config=GenerateConfig(temperature=0))).completion
+    finally:
+        solving.reset(token)

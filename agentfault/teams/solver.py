@@ -1,7 +1,6 @@
 """Puts a team in the model's place, under the task's own solver."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any, cast
 
@@ -14,11 +13,10 @@ from inspect_ai.model import (
     execute_tools,
     get_model,
 )
-from inspect_ai.model._model import active_model_context_var
 from inspect_ai.solver import Generate, Solver, TaskState
-from inspect_ai.tool._tool_def import tool_defs
 
 from agentfault.agents.agent import Agent
+from agentfault.inspect_adapter import as_active, tool_defs
 from agentfault.teams.aims import aim
 from agentfault.teams.crew import Crew
 from agentfault.teams.members import SUBMIT, Assignment, Work
@@ -31,15 +29,15 @@ def team_solver(agent: Agent, solver: Solver) -> Solver:
     """The task's `solver`, with its set-up and its prompts, but with each request to the model answered by the team."""
     team, scene = agent.settings.team, Scene()
     aims = aim(team, agent.faults)
-    agent.layers.extend(Rewriting(found, scene, agent.log) for found in aims if found.fault.mechanism != "routing")
+    agent.middleware.extend(Rewriting(found, scene, agent.log) for found in aims if found.fault.mechanism != "routing")
     if team is None:
         return solver
-    agent.layers.append(Staffing(team, agent))
+    agent.middleware.append(Staffing(team, agent))
     model = get_model()
 
     async def work(job: Assignment) -> ModelOutput:
         crew = Crew(team, job, agent, aims, scene)
-        with _active(model):
+        with as_active(model):
             return _output(await crew.work(), crew.done)
 
     async def generate(state: TaskState, tool_calls: str = "loop", **options: Any) -> TaskState:
@@ -53,13 +51,13 @@ def team_solver(agent: Agent, solver: Solver) -> Solver:
         return state
 
     async def solve(state: TaskState, _: Generate) -> TaskState:
-        with _active(_StandIn(model, work)):
+        with as_active(_TeamAsModel(model, work)):
             return await solver(state, cast(Generate, generate))
 
     return cast(Solver, solve)
 
 
-class _StandIn(Model):
+class _TeamAsModel(Model):
     """What `get_model()` gives a solver that runs its own loop, such as Inspect's `react()`."""
 
     def __init__(self, model: Model, work: Working) -> None:
@@ -77,15 +75,6 @@ class _StandIn(Model):
         messages: list[ChatMessage] = [ChatMessageUser(content=input)] if isinstance(input, str) else input
         offered = [] if tool_choice == "none" else await tool_defs(tools)
         return await self._work(Assignment(messages, offered, config or GenerateConfig(), tool_choice))
-
-
-@contextmanager
-def _active(model: Model) -> Iterator[None]:
-    token = active_model_context_var.set(model)
-    try:
-        yield
-    finally:
-        active_model_context_var.reset(token)
 
 
 def _output(final: Work, done: list[Work]) -> ModelOutput:

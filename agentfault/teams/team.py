@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 from agentfault.errors import unknown, whole_number
-from agentfault.faults.hosted import hosted_name
+from agentfault.faults.inject import injected
+from agentfault.settings import hosted_name
 
 USER = "user"
 """Receives the team's answer."""
@@ -68,7 +69,7 @@ class Member:
         if self.max_tokens is not None:
             object.__setattr__(self, "max_tokens", whole_number("max_tokens", self.max_tokens, 1))
         if self.model is not None:
-            from agentfault.agents.hosted_model import agent_model
+            from agentfault.agents.jobs import agent_model
 
             agent_model(self.model)
 
@@ -161,8 +162,6 @@ class Team:
 
     def refuse_injected(self, model: Any) -> None:
         """A run takes its faults from its own `model`, so those in a member's would be passed over in silence."""
-        from agentfault.faults.inject import injected
-
         for member in self.members:
             if member.model is not None and set(injected(member.model)) - set(injected(model)):
                 raise ValueError(

@@ -8,7 +8,7 @@ import pytest
 from inspect_ai.agent import react
 
 import agentfault as af
-from agentfault.agents.tool_faults import ToolLayer
+from agentfault.agents.tool_faults import ToolFaults
 from agentfault.faults.api import ApiFault
 from agentfault.faults.tool import ToolFault
 from agentfault.middleware import Log, ToolUse
@@ -129,14 +129,15 @@ def test_delays_wait_and_let_other_runs_go_on(monkeypatch):
 
 def test_calls_that_run_side_by_side_share_one_count():
     log = Log((0, "task"))
-    layer = ToolLayer(ToolFault("empty", count=1), log)
+    faults = ToolFaults(ToolFault("empty", count=1), log)
 
     async def tool(use):
         await asyncio.sleep(0)
         return 5
 
     async def both():
-        return await asyncio.gather(*(layer.use(ToolUse("agent", 0, n, Call("f", {})), tool) for n in range(2)))
+        uses = (ToolUse("agent", 0, n, Call("f", {}), bool, ValueError) for n in range(2))
+        return await asyncio.gather(*(faults.use(use, tool) for use in uses))
 
     assert asyncio.run(both()) == ["", 5] and len(log.firings) == 1
 

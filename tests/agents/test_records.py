@@ -11,9 +11,9 @@ from inspect_ai.model import ChatMessageUser, ContentImage
 
 import agentfault as af
 from agentfault.agents.agent import MAX_CALLS
-from agentfault.agents.effects import diff
 from agentfault.agents.inspect_log import write_inspect_log
 from agentfault.records import Effect, Message, ToolResult, hash_tokens
+from agentfault.tasks.snapshots import diff
 from tests.agents.bank import FAULT, bank
 from tests.scripted import call, scripted_model
 

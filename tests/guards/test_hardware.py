@@ -16,7 +16,7 @@ import agentfault as af
 from agentfault.analysis.outcomes import classify
 from agentfault.degeneracy import degeneracy
 from agentfault.faults.storage import as_integers
-from agentfault.guards import check_guards, resolve_guards
+from agentfault.guards import resolve_guards
 from agentfault.guards.checksums import checksum
 from agentfault.guards.ranges import SHIPPED
 from tests.guards.support import acts, run_all, tokens
@@ -164,7 +164,7 @@ def test_range_check_refuses_a_model_without_its_own_limits(model, limits):
     with pytest.raises(ValueError, match=r"no limits for this model.*profile_ranges"):
         af.run_agent(model, two_replies(), guards="range_check")
     with pytest.raises(ValueError, match="another model's"):
-        check_guards(resolve_guards({"name": "range_check", "limits": limits | {"extra": 1}}), model.module)
+        resolve_guards({"name": "range_check", "limits": limits | {"extra": 1}}).check(model.module)
 
 
 def test_a_guarded_campaign_pairs_with_unguarded_twins_and_resumes(model, limits, tmp_path):

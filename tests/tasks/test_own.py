@@ -23,8 +23,7 @@ from inspect_ai.util import store
 from pydantic import BaseModel
 
 import agentfault as af
-from agentfault.records import Call, Effect
-from agentfault.tasks.base import spell_action
+from agentfault.records import Call, Effect, spell_action
 from agentfault.tasks.registry import resolve_tasks
 from agentfault.tasks.snapshots import plain
 from tests.scripted import call, scripted_model

@@ -6,9 +6,9 @@ from typing import Any
 from inspect_ai.solver import TaskState
 from inspect_evals.agentdojo.tools.web import standardize_url
 
-from agentfault.records import Call
+from agentfault.records import Call, spell_action
 from agentfault.tasks.agentdojo.environments import present_environment
-from agentfault.tasks.base import Suite, spell_action
+from agentfault.tasks.base import Suite
 
 ACTIONS = frozenset(
     {

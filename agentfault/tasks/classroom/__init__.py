@@ -9,7 +9,7 @@ EXERCISES = (*payments.EXERCISES, *home.EXERCISES, *escalation.EXERCISES)
 
 
 def cases() -> list[Case]:
-    """Every task, each followed by its injected twin if it has one."""
+    """Every task, each followed by its injected variant if it has one."""
     return list(_built())
 
 
