@@ -1,6 +1,7 @@
 """How data shows itself without importing its views, and how outside text is kept short and harmless."""
 
 import re
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -34,3 +35,12 @@ def capped(text: str, limit: int = TEXT_LIMIT) -> str:
 def shared_length(a: str, b: str) -> int:
     """How many characters two texts share from their start."""
     return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def progress_bar(shown: bool | None = None, **options: Any) -> Any:
+    """A tqdm bar, by default only in a notebook or a terminal. It is text, since a saved notebook loses a widget."""
+    from tqdm import tqdm
+
+    if "ipykernel" in sys.modules:  # There stderr is pink.
+        return tqdm(file=sys.stdout, disable=shown is not None and not shown, **options)
+    return tqdm(disable=None if shown is None else not shown, **options)

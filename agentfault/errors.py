@@ -58,7 +58,7 @@ def checks_keywords(function: Callable[P, R]) -> Callable[P, R]:
     def checked(*args: Any, **keywords: Any) -> R:
         for keyword in keywords:
             if keyword not in known:
-                name = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
+                name = type(args[0]).__name__ if function.__name__ == "__init__" else function.__name__
                 raise TypeError(f"{name}() has no keyword {keyword!r}. {nearest(keyword, known)}")
         return function(*args, **keywords)
 

@@ -19,9 +19,7 @@ from agentfault.agents.local_model import Backend, OnTokens
 from agentfault.agents.messages import assistant_message, call_id, chat_message, model_output, tool_result, tool_schema
 from agentfault.agents.tool_faults import ToolFaults
 from agentfault.engine.requests import ContextError
-from agentfault.faults.api import ApiFault
-from agentfault.faults.base import Fault
-from agentfault.faults.tool import ToolFault
+from agentfault.faults.base import Fault, at_site
 from agentfault.middleware import Ask, Asking, InjectedError, Log, Middleware, ToolUse
 from agentfault.records import Call, Message, Turn
 from agentfault.settings import Settings
@@ -88,9 +86,9 @@ class Agent:
         """
         guards, log = self.settings.guards, self.log
         stack: list[Middleware] = [guards.middleware(log, self.backend.module)] if guards else []
-        if api := [fault for fault in self.faults if isinstance(fault, ApiFault)]:
+        if api := at_site(self.faults, "api"):
             stack.append(ApiFaults(api, self.settings.retries, log))
-        return stack + [ToolFaults(fault, log) for fault in self.faults if isinstance(fault, ToolFault)]
+        return stack + [ToolFaults(fault, log) for fault in at_site(self.faults, "tool")]
 
     @cached_property
     def _write(self) -> Asking:

@@ -3,8 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from tqdm.auto import tqdm
-
+from agentfault.display import progress_bar
 from agentfault.faults.base import Fault
 from agentfault.faults.inject import injected
 from agentfault.records import Run
@@ -64,8 +63,7 @@ def run_agent(
     if folder is not None and os.path.isfile(folder):
         raise ValueError(f"log_dir must be a folder, and {folder!r} is a file.")
     runs: list[Run] = []
-    hidden = None if progress is None else not progress
-    with tqdm(desc="Turn 1", bar_format=_BAR, leave=False, disable=hidden) as bar:
+    with progress_bar(progress, desc="Turn 1", bar_format=_BAR, leave=False) as bar:
 
         def count(turn: int, tokens: list[int]) -> None:
             bar.set_description_str(f"Turn {turn + 1}", refresh=False)

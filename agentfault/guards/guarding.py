@@ -160,7 +160,7 @@ class Guarding(Middleware):
         """The faults that the weights hold at the latest token written in this turn."""
         now = ask.turn, self._last_token.get(ask.number, 0)
         faults = expand(self._module, self._unrepaired(ask)) if ask.faults else ()
-        return [fault for fault in faults if isinstance(fault, WeightFault) and fault.active(*now)]
+        return [fault for fault in faults if fault.active(*now)]
 
 
 def _measured(measure: Callable[[Tensor], Any], held: dict[str, Tensor], faults: list[WeightFault]) -> dict[str, Any]:

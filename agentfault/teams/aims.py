@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 from agentfault.agents.agent import SOLO
 from agentfault.errors import unknown
@@ -42,8 +43,8 @@ def aim(team: Team | None, faults: Iterable[Fault]) -> list[Aim]:
                 f"{fault!r:.200} is in the run's model, and {fault.agent!r} has a model of its own. "
                 "Run the team on that model, and give the other members theirs."
             )
-        if isinstance(fault, TeamFault):
-            aims.append(found := _aim(team, fault))
+        if fault.site == "team":
+            aims.append(found := _aim(team, cast(TeamFault, fault)))
             if reason := _obstacle(team, found):
                 whom = 'a lone agent (give a team, such as team="loop")' if team is ALONE else f"the team {team.name!r}"
                 raise ValueError(f"{fault!r} cannot apply to {whom}: {reason}.")

@@ -9,7 +9,8 @@ from urllib.request import urlopen
 
 from filelock import FileLock
 from platformdirs import user_cache_path
-from tqdm.auto import tqdm
+
+from agentfault.display import progress_bar
 
 COMMIT = "6d650caa19ba061e8790fc0f78f506169d029e4e"
 SOURCE = f"https://raw.githubusercontent.com/BITHLP/HomeBench/{COMMIT}"
@@ -60,7 +61,10 @@ def _download(name: str, path: Path) -> str:
     url = f"{SOURCE}/{name}"
     try:
         content = b""
-        with urlopen(url, timeout=30) as reply, tqdm(desc=name, total=reply.length, unit="B", unit_scale=True) as bar:
+        with (
+            urlopen(url, timeout=30) as reply,
+            progress_bar(True, desc=name, total=reply.length, unit="B", unit_scale=True) as bar,
+        ):
             while len(content) < MAX_BYTES and (chunk := reply.read(2**18)):
                 content += chunk
                 bar.update(len(chunk))
