@@ -3,12 +3,17 @@
 import pytest
 
 import agentfault as af
-from tests.engine.support import edited_by_hand, stock_tokens
+from tests.engine.stock import generate
+from tests.engine.support import edited_by_hand
 
 pytestmark = pytest.mark.real
 
 EXAMPLE = af.BitFlip("model.layers.10.shared_mlp.input_linear.weight", (12, 57), bits=(2, 14), format="bfloat16")
 SLACK = "agentdojo/slack-u3-i1"
+
+
+def stock_tokens(module, prompt, max_tokens):
+    return generate(module, prompt, max_tokens)[0]
 
 
 def tokens(run):
@@ -28,11 +33,13 @@ def test_the_example_fault_derails_a_task_that_passes_clean():
 def test_in_float32_each_turn_equals_stock_transformers():
     model = af.load_model(dtype="float32")
     subtle = af.BitFlip("model.layers.22.self_attn.q_proj.weight", (912, 545), bits=(11, 14), format="bfloat16")
-    for fault, max_tokens in ((None, 64), (subtle, 64), (EXAMPLE, 24)):
+    overflowing = af.BitFlip("model.layers.5.self_attn.q_proj.weight", (264, 736), bits=(14, 15), format="bfloat16")
+    for fault, max_tokens in ((None, 64), (subtle, 64), (EXAMPLE, 24), (overflowing, 4)):
         with af.inject(model, [fault] if fault else []):
             run = af.run_agent(model, "classroom/pay-bill", max_tokens=max_tokens, max_turns=3)
         stock = edited_by_hand(model.module, fault) if fault else model.module
         assert tokens(run) == [stock_tokens(stock, turn.prompt_ids, max_tokens) for turn in run.turns]
+    assert run.turns[0].nonfinite_at == 0
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])

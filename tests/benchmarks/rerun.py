@@ -1,6 +1,6 @@
 """Rerun recorded runs, drawn by seed, and compare their tokens.
 
-    python -m tests.benchmarks.rerun [--runs 20] [--seed 0]
+    python -m tests.benchmarks.rerun [--runs 20] [--seed 0] [--part classroom]
 
 Runs from other numerics than this machine's are rerun too, and counted apart: only the others must match.
 """
@@ -12,7 +12,6 @@ from dataclasses import replace
 
 import agentfault as af
 from agentfault.agents.jobs import Job, run_jobs
-from agentfault.findings.examples import drawn
 from agentfault.settings import Settings
 from agentfault.tasks.registry import resolve_tasks
 
@@ -40,9 +39,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--part")
     arguments = parser.parse_args()
-    results = af.load_results()
-    chosen = drawn(results.runs, arguments.runs, arguments.seed).set_index("run_id")
+    results = af.load_results().narrow(part=arguments.part)
+    chosen = results.runs.sample(arguments.runs, random_state=arguments.seed).set_index("run_id")
     sources, counts = {}, Counter()
     for run_id in chosen.index:
         run = results.run(run_id)
