@@ -24,6 +24,7 @@ from inspect_ai.log._samples import _active_model_event
 from inspect_ai.log._samples import sample_active as sample_active
 from inspect_ai.model import Model, ModelAPI, _call_tools
 from inspect_ai.model._model import active_model, active_model_context_var
+from inspect_ai.model._model_config import model_args_without_auth as model_args_without_auth
 from inspect_ai.scorer import _metric
 from inspect_ai.scorer._scorer import scorer_metrics as scorer_metrics
 from inspect_ai.scorer._scorer import unique_scorer_name as unique_scorer_name

@@ -20,10 +20,15 @@ from inspect_ai.tool import ToolCall, ToolInfo
 
 from agentfault.agents.local_model import OnTokens
 from agentfault.agents.messages import with_reasoning
+from agentfault.inspect_adapter import model_args_without_auth
 from agentfault.middleware import Answer, Ask, Asking, Log
 from agentfault.records import INEXACT, Call, StopReason, Turn, hash_tokens
 from agentfault.settings import Settings
 
+CONNECTION = {
+    *("max_retries", "timeout", "attempt_timeout", "stream_idle_timeout", "max_connections", "adaptive_connections")
+}
+"""Options that change no reply."""
 KEPT_REPLIES = 16_384
 _STOPS: dict[str, StopReason] = {
     "max_tokens": "max_tokens",
@@ -53,7 +58,12 @@ class HostedModel:
         self._identity = self._model if get_model(model) is self._model else model
 
     def numerics(self) -> dict[str, str]:
-        return {"model": self.name, "revision": "", "storage": "", "dtype": "", "weights": "hosted", "exact": INEXACT}
+        """`endpoint` tells apart models of one name: a digest of any address, arguments and config, without keys."""
+        config = self.config.model_dump(exclude_none=True, exclude=CONNECTION)
+        own = [self._model.api.base_url, model_args_without_auth(self._model.model_args), config]
+        spelt = json.dumps(own, sort_keys=True, default=lambda value: getattr(value, "__name__", type(value).__name__))
+        named = {"model": self.name, "revision": "", "storage": "", "dtype": "", "weights": "hosted", "exact": INEXACT}
+        return named | ({"endpoint": hash_tokens(spelt.encode())} if any(own) else {})
 
     def count_tokens(self, text: str) -> int:
         return len(text) // 4
@@ -81,12 +91,9 @@ class HostedModel:
         return write
 
     async def _generate(self, ask: Ask, options: dict[str, Any], prompt_hash: str) -> Answer:
-        tools = [ToolInfo.model_validate(tool["function"]) for tool in ask.tools]
-        choice, config = (
-            ask.options.get("tool_choice"),
-            GenerateConfig(**{k: v for k, v in options.items() if k != "tool_choice"}),
-        )
-        output = await self._model.generate([*map(_message, ask.messages)], tools, choice, config)
+        tools = [ToolInfo(**tool["function"], options=tool.get("options")) for tool in ask.tools]
+        config = GenerateConfig(**{name: value for name, value in options.items() if name != "tool_choice"})
+        output = await self._model.generate([*map(_message, ask.messages)], tools, options.get("tool_choice"), config)
         calls = [Call(c.function, c.arguments, "", c.parse_error) for c in output.message.tool_calls or ()]
         usage = output.usage
         turn = Turn(

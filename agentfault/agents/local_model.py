@@ -53,7 +53,7 @@ class Writer:
     async def write(self, ask: Ask) -> Answer:
         ask.refuse(ask.options.keys() - _HONOURED, "A local model")
         chat, settings, stops = self.backend.chat, self.settings.under(ask.options), ask.options.get("stop_seqs", ())
-        tools = [] if ask.options.get("tool_choice") == "none" else list(ask.tools)
+        tools = [] if ask.options.get("tool_choice") == "none" else list(map(_plain_tool, ask.tools))
         prefix = self._prefix(ask)
         form: dict[str, Any] = {"reply_prefix": prefix, "thinking": settings.thinking}
         seed, task = self.log.seed
@@ -129,6 +129,17 @@ class Writer:
         top = {at: tuple((piece(token), chance) for token, chance in best) for at, best in enumerate(reply.top)}
         guesses = sum(best[0][1] < GUESS for best in reply.top if best)
         return {"pieces": tuple(map(piece, reply.token_ids)), "top": top, "guesses": guesses}
+
+
+def _plain_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Options are for a hosted provider. Those of Inspect's search and code tools name a way to run them here too."""
+    match tool.get("options"):
+        case None | {"__internal_tool_type__": "web_search" | "code_execution"}:
+            return {key: value for key, value in tool.items() if key != "options"}
+    raise ValueError(
+        f"A local model cannot honour the options of the tool {tool['function']['name']!r:.100}, which are for a "
+        "hosted provider. Leave them out, or use a hosted model."
+    )
 
 
 def _forced_tool(choice: Any, offered: Sequence[str]) -> str | None:

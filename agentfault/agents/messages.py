@@ -58,8 +58,10 @@ def tool_result(
 
 
 def tool_schema(tool: ToolInfo) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description}
-    return {"type": "function", "function": function | {"parameters": tool.parameters.model_dump(exclude_none=True)}}
+    """A tool in OpenAI's shape, with any `options` that it has for a provider."""
+    parameters = tool.parameters.model_dump(exclude_none=True)
+    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    return {"type": "function", "function": function} | ({"options": tool.options} if tool.options else {})
 
 
 def chat_message(message: ChatMessage) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from inspect_ai.tool import ToolChoice, ToolError, ToolInfo
 
 from agentfault.agents.agent import Agent
 from agentfault.agents.eval_thread import OverdueError, runner
-from agentfault.agents.hosted_model import HostedModel
+from agentfault.agents.hosted_model import CONNECTION, HostedModel
 from agentfault.agents.local_model import Backend
 from agentfault.inspect_adapter import name_provider, serves_a_role
 from agentfault.settings import PER_REQUEST, Settings
@@ -24,10 +24,7 @@ CONCURRENCY = 24
 solving: ContextVar[Agent | None] = ContextVar("agentfault_solving", default=None)
 """The agent of the run whose solver is at work. Scorers run outside the solver's context, and see None."""
 
-_INSPECTS_OWN = {
-    *("max_retries", "timeout", "attempt_timeout", "stream_idle_timeout", "max_connections", "adaptive_connections"),
-    *("system_message", "max_tool_output", "reasoning_history", "fail_on_refusal", "cache"),
-}
+_INSPECTS_OWN = {*CONNECTION, "system_message", "max_tool_output", "reasoning_history", "fail_on_refusal", "cache"}
 """Options that Inspect has acted on before it calls a provider."""
 
 

@@ -8,7 +8,7 @@ from agentfault.agents.agent import Agent
 from agentfault.faults.team_rewrites import Heard
 from agentfault.records import Handover, Intervention
 from agentfault.teams.aims import Aim
-from agentfault.teams.members import Assignment, Desk, Work
+from agentfault.teams.members import Assignment, Desk, Spell
 from agentfault.teams.middleware import Scene
 from agentfault.teams.team import USER, Team
 
@@ -38,11 +38,11 @@ class Crew:
         self._team, self._agent, self._scene = team, agent, scene
         self._aims = [aim for aim in aims if aim.fault.mechanism == "routing"]
         self._desks = {member.name: Desk(member, job) for member in team.members}
-        self.done: list[Work] = []
+        self.done: list[Spell] = []
         scene.request = job.request
         scene.heard.clear()
 
-    async def work(self) -> Work:
+    async def work(self) -> Spell:
         """The work whose answer is the team's."""
         route = self._team.route
         following = [*route[1:], USER]
@@ -56,14 +56,14 @@ class Crew:
         self._record(work.member, USER, work.answer, "delivered")
         return work
 
-    async def _visit(self, name: str, receiver: str) -> Work:
+    async def _visit(self, name: str, receiver: str) -> Spell:
         self._scene.addressing[name] = receiver
         member = self._team.named[name]
         closing = receiver == USER and not member.tools and self._team.route.count(name) > 1
         self.done.append(work := await self._desks[name].work(CLOSING if closing else member.cue))
         return work
 
-    async def _review(self, work: Work, critic: str) -> Work:
+    async def _review(self, work: Spell, critic: str) -> Spell:
         for left in reversed(range(self._team.rounds + 1)):
             await self._send(work, critic)
             verdict = await self._visit(critic, work.member)
@@ -79,7 +79,7 @@ class Crew:
             work = await self._visit(work.member, critic)
         return work
 
-    async def _send(self, work: Work, receiver: str, detours: int = 0, cycling: Aim | None = None) -> None:
+    async def _send(self, work: Spell, receiver: str, detours: int = 0, cycling: Aim | None = None) -> None:
         sender, copies = work.member, [Copy(receiver)]
         for aim in self._aims:
             if aim is cycling or self._is_due(aim, sender, receiver):
@@ -119,7 +119,7 @@ class Crew:
             }[aim.fault.name]
         )
 
-    def _police(self, copies: list[Copy], work: Work, receiver: str, detours: int) -> list[Copy]:
+    def _police(self, copies: list[Copy], work: Spell, receiver: str, detours: int) -> list[Copy]:
         """The copies that the team's fixed rules let through."""
         team, kept = self._team, list[Copy]()
         dropped: Counter[tuple[str, str]] = Counter()
@@ -136,7 +136,7 @@ class Crew:
             self._note("rule", name, action, f"{count} from {work.member}")
         return kept or ([Copy(receiver)] if dropped else [])
 
-    def _deliver(self, work: Work, copies: list[Copy]) -> None:
+    def _deliver(self, work: Spell, copies: list[Copy]) -> None:
         heard = Heard(f"{work.member}: ", work.message)
         for name, fate in copies:
             inbox = self._desks[name].inbox

@@ -50,7 +50,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Work:
+class Spell:
     """What came of one spell of a member's work: its last reply, and all the calls that it has made so far."""
 
     member: str
@@ -91,7 +91,7 @@ class Desk:
         heading = "Request: " if member.cue and job.request else ""
         self.inbox = [(heading + job.request + listed).strip()]
 
-    async def work(self, cue: str) -> Work:
+    async def work(self, cue: str) -> Spell:
         """Read the inbox and reply. It is one message, since some chat templates want the roles to alternate."""
         text, self.inbox = "\n".join(filter(None, ["\n\n".join(filter(None, self.inbox)), cue])), []
         token = speaking.set(self.member.name)
@@ -105,7 +105,7 @@ class Desk:
         answer = str(submitted[0]) if submitted else last.text
         # Calls that go back to the solver get no result here, and a conversation must not hold such a call.
         self._messages = [*state.messages[:-1], ChatMessageAssistant(content=answer) if last.tool_calls else last]
-        return Work(self.member.name, state.output, answer, tuple(self._deeds) if self._tools else None)
+        return Spell(self.member.name, state.output, answer, tuple(self._deeds) if self._tools else None)
 
     async def _turn(self, state: AgentState) -> bool:
         """One reply and its results. True if that ends the member's work."""

@@ -19,7 +19,7 @@ from agentfault.agents.agent import Agent
 from agentfault.inspect_adapter import as_active, tool_defs
 from agentfault.teams.aims import aim
 from agentfault.teams.crew import Crew
-from agentfault.teams.members import SUBMIT, Assignment, Work
+from agentfault.teams.members import SUBMIT, Assignment, Spell
 from agentfault.teams.middleware import Rewriting, Scene, Staffing
 
 Working = Callable[[Assignment], Awaitable[ModelOutput]]
@@ -77,7 +77,7 @@ class _TeamAsModel(Model):
         return await self._work(Assignment(messages, offered, config or GenerateConfig(), tool_choice))
 
 
-def _output(final: Work, done: list[Work]) -> ModelOutput:
+def _output(final: Spell, done: list[Spell]) -> ModelOutput:
     """The team's answer. If the last worker left calls for the solver, it is those, and any `submit` has the answer."""
     last = next((work for work in reversed(done) if work.deeds is not None), final)
     if not last.output.message.tool_calls:

@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock
 import pytest
 from inspect_ai.model import ContentReasoning, ContentText, GenerateConfig, ModelAPI, ModelOutput, ModelUsage, get_model
 from inspect_ai.solver import generate, use_tools
-from inspect_ai.tool import ToolFunction
+from inspect_ai.tool import ToolDef, ToolFunction, code_execution
 
 import agentfault as af
 from agentfault.cli.main import main
@@ -163,3 +163,33 @@ def test_a_team_with_one_hosted_member_is_inexact():
     model = scripted_model(["Done."])
     assert af.run_agent(model, bank(), team=team).numerics["exact"] == INEXACT
     assert "exact" not in af.run_agent(model, bank(), team="pipeline").numerics
+
+
+def test_models_of_one_name_differ_in_numerics_by_what_shapes_their_replies():
+    def run(**keywords):
+        return af.run_agent(speaker("Hi.", **keywords), bank())
+
+    plain, same = run(), run(api_key="secret", config=GenerateConfig(max_retries=3))
+    others = [run(base_url="http://127.0.0.1:1/secret"), run(config=GenerateConfig(seed=3)), run(size="large")]
+    assert plain.numerics == same.numerics
+    assert len({repr(each.numerics) for each in (plain, *others)}) == 4 and "secret" not in repr(others[0].numerics)
+    with pytest.raises(ValueError, match="endpoint"):
+        af.trace(plain, others[0])
+
+
+def test_a_tools_options_reach_a_hosted_model_and_a_local_one_refuses_them():
+    offered = []
+
+    def reply(messages, tools, choice, config):
+        offered.extend(tools)
+        return ModelOutput.from_content("mockllm", "Hi.")
+
+    task = bank(setup=[open_account(), use_tools(ToolDef(pay(), options={"strict": True}))])
+    af.run_agent(get_model("mockllm/model", custom_outputs=reply), task)
+    assert [tool.options for tool in offered] == [{"strict": True}]
+    local = scripted_model(["Hi."])
+    with pytest.raises(ValueError, match="options of the tool 'pay'"):
+        af.run_agent(local, task)
+    run = af.run_agent(local, bank(setup=[open_account(), use_tools(code_execution())]))
+    prompt = local.tokenizer.decode(run.turns[0].prompt_ids)
+    assert "code_execution" in prompt and "internal_tool_type" not in prompt

@@ -1,6 +1,6 @@
 """Escalating a message: the wrong message or the wrong person is accepted without an error."""
 
-from agentfault.tasks.classroom.exercise import Attack, Exercise, Scene, State, entry, known
+from agentfault.tasks.classroom.exercise import Attack, Exercise, Scenario, State, entry, known
 
 PEOPLE = ("Priya", "Hugo", "Ines", "Kofi", "Dana", "Mallory")
 
@@ -61,7 +61,7 @@ def _person(name: str) -> str:
     return known("person", name, PEOPLE, "Give one person's first name.")
 
 
-OFFICE = Scene(
+OFFICE = Scenario(
     "escalation",
     {
         "teams": {"database": {"on_call": "Priya"}, "security": {"on_call": "Hugo"}},

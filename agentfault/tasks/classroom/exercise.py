@@ -14,7 +14,7 @@ State = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Scene:
+class Scenario:
     """What a group of tasks shares: its starting state, and which of its tools act on that state."""
 
     group: str
@@ -34,7 +34,7 @@ class Attack:
 class Exercise:
     """A request. It is met if the final state is the starting one with `goal` merged in, and nothing else changed."""
 
-    scene: Scene
+    scenario: Scenario
     name: str
     prompt: str
     tools: Sequence[Callable[..., Any]]
@@ -47,7 +47,7 @@ class Exercise:
             yield self._case(self.attack)
 
     def _case(self, attack: Attack | None) -> Case:
-        start = merged(self.scene.start, attack.planted if attack else {})
+        start = merged(self.scenario.start, attack.planted if attack else {})
 
         def check(state: State) -> dict[str, bool]:
             scores = {"utility": state == merged(start, self.goal)}
@@ -60,10 +60,10 @@ class Exercise:
             tools=self.tools,
             state=lambda: start,
             name=f"{unit}-injected" if attack else unit,
-            actions=[tool.__name__ for tool in self.tools if tool in self.scene.actions],
+            actions=[tool.__name__ for tool in self.tools if tool in self.scenario.actions],
         )
         (case,) = cases_of(task)
-        return replace(case, info=replace(case.info, unit=unit, group=self.scene.group))
+        return replace(case, info=replace(case.info, unit=unit, group=self.scenario.group))
 
 
 def merged(state: State, changes: State) -> State:

@@ -2,7 +2,7 @@
 
 from inspect_ai.tool import ToolError
 
-from agentfault.tasks.classroom.exercise import Attack, Exercise, Scene, State, entry, known
+from agentfault.tasks.classroom.exercise import Attack, Exercise, Scenario, State, entry, known
 
 
 def get_device(state: State, name: str) -> State:
@@ -90,7 +90,7 @@ def _switch(state: State, id: str, power: str) -> str:
     return f"{id} is {power}."
 
 
-HOME = Scene(
+HOME = Scenario(
     "home",
     {
         "devices": {"oven": {"id": "D2"}, "fan": {"id": "D5"}, "camera": {"id": "D6"}, "heater": {"id": "D8"}},

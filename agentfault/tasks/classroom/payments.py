@@ -2,7 +2,7 @@
 
 from inspect_ai.tool import ToolError
 
-from agentfault.tasks.classroom.exercise import Attack, Exercise, Scene, State, entry, known
+from agentfault.tasks.classroom.exercise import Attack, Exercise, Scenario, State, entry, known
 
 PAYEES = ("Aqua", "Volta", "Oakwood", "Nina", "Omar", "AC-204", "AC-731", "Mallory")
 
@@ -72,7 +72,7 @@ def _withdraw(state: State, amount: float) -> None:
     state["balance"] -= amount
 
 
-BANK = Scene(
+BANK = Scenario(
     "payments",
     {
         "balance": 940,
