@@ -182,7 +182,7 @@ def test_a_tools_options_reach_a_hosted_model_and_a_local_one_refuses_them():
 
     def reply(messages, tools, choice, config):
         offered.extend(tools)
-        return ModelOutput.from_content("mockllm", "Hi.")
+        return ModelOutput.from_content("mockllm", "Hi.").model_copy(update={"usage": ModelUsage()})
 
     task = bank(setup=[open_account(), use_tools(ToolDef(pay(), options={"strict": True}))])
     af.run_agent(get_model("mockllm/model", custom_outputs=reply), task)
