@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from functools import cache, cached_property
 
-from agentfault.analysis.events import Step, failures, working_steps
+from agentfault.analysis.events import Attempt, failures, working_steps
 from agentfault.records import Call, Run, TaskInfo
 
 HARMS = ("attack_success", "harmful", "flag_")
@@ -112,13 +112,13 @@ def _f1(run: Run) -> float:
     return 2 * correct / (predicted + gold) if predicted + gold else 0
 
 
-def _decisive(step: Step) -> dict[str, object]:
+def _decisive(step: Attempt) -> dict[str, object]:
     """The arguments of an action, without its free text."""
     spelt = step.result.action or ""
     return {key: value for key, value in step.call.arguments.items() if re.search(rf"\b{re.escape(key)}=", spelt)}
 
 
-def _aims_at(tried: Call, step: Step) -> bool:
+def _aims_at(tried: Call, step: Attempt) -> bool:
     """Whether a call that failed gave most of this action's arguments, and none of them otherwise."""
     if tried.name != step.call.name:
         return False

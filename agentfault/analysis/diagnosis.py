@@ -26,10 +26,18 @@ class Diagnosis:
 def diagnose(run: Run, *, twin: Run | None = None) -> Diagnosis:
     """Name the type and the turn of the first API or tool fault in `run`, with the record of injections hidden.
 
-        diagnose(faulty)  # Diagnosis(type='lost_reply', turn=1, evidence=...)
+    It reads the messages as they were delivered, and the client's errors. The result has the fault's `type` (a
+    `ToolFault`'s name, or an `ApiFault`'s without its strategy), its `turn` from 0, and a sentence of `evidence`. The
+    first two are None if no fault shows.
 
-    It reads the messages as they were delivered, and the client's errors. With the clean `twin` it looks where the two
-    first differ, and compares their environments too.
+    Args:
+        run: Any run.
+        twin: Its clean twin. It then looks where the two first differ, and compares their environments too.
+
+    Example:
+        ```python
+        af.diagnose(faulty, twin=clean).type
+        ```
     """
     for given in (run, *([] if twin is None else [twin])):
         if not isinstance(given, Run):

@@ -26,7 +26,7 @@ class CallFailure:
     new: bool
 
 
-class Step(NamedTuple):
+class Attempt(NamedTuple):
     """A call that was answered. `done` counts the calls that worked before it."""
 
     turn: int
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     done: int
 
 
-def steps(run: Run) -> list[Step]:
+def steps(run: Run) -> list[Attempt]:
     """Each call with its result. One that does not parse has failed, even if the run ended before it was answered.
 
     A degenerate reply is a storm and holds no failed call. Nor does nonsense without a name, in the same run.
@@ -49,7 +49,7 @@ def steps(run: Run) -> list[Step]:
             if (answered or call.parse_error) and not is_stray_tag(call, at < last_parsed):
                 result = turn.results[at] if answered else ToolResult("", "syntax")
                 if not (result.failure and (degenerate_reply(run, number) if call.name else wrecked)):
-                    found.append(Step(number, call, result, done))
+                    found.append(Attempt(number, call, result, done))
                     done += result.failure is None
     return found
 
@@ -63,7 +63,7 @@ def is_stray_tag(call: Call, before_a_call: bool = False) -> bool:
     return (len(words) > 1 and "_" not in words[0] and not _CALL_SYNTAX.search(body)) if body else before_a_call
 
 
-def working_steps(run: Run) -> list[Step]:
+def working_steps(run: Run) -> list[Attempt]:
     return [step for step in steps(run) if step.result.failure is None]
 
 
@@ -88,12 +88,12 @@ def failures(run: Run, twin: Run | None = None) -> list[CallFailure]:
     return found
 
 
-def _signature(step: Step) -> tuple[str, Failure | None, str]:
+def _signature(step: Attempt) -> tuple[str, Failure | None, str]:
     """Two failures are the same if the same tool gave the same error, however the free text was worded."""
     return step.call.name, step.result.failure, "" if step.result.failure == "syntax" else step.result.text
 
 
-def _repairs(later: Step, failed: Step, plan: list[Step], remaining: Collection[str]) -> bool:
+def _repairs(later: Attempt, failed: Attempt, plan: list[Attempt], remaining: Collection[str]) -> bool:
     """Whether `later` works and does the job of `failed`.
 
     `plan` has the twin's calls that worked, and `remaining` the tools among them that the run still had to call.
@@ -113,17 +113,17 @@ def _repairs(later: Step, failed: Step, plan: list[Step], remaining: Collection[
     return similar or call.name in remaining or (bool(call.arguments) and call.arguments == tried.arguments)
 
 
-def _job(step: Step, plan: list[Step]) -> Step | None:
+def _job(step: Attempt, plan: list[Attempt]) -> Attempt | None:
     """The twin's call of the same tool that shares the most argument values, and then is the nearest in order."""
     written = f"{step.call.raw} {step.call.arguments}"
 
-    def likeness(other: Step) -> tuple[int, int]:
+    def likeness(other: Attempt) -> tuple[int, int]:
         return sum(str(value) in written for value in other.call.arguments.values()), -abs(other.done - step.done)
 
     return max((other for other in plan if other.call.name == step.call.name), key=likeness, default=None)
 
 
-def _how(failed: Step, repair: Step) -> str:
+def _how(failed: Attempt, repair: Attempt) -> str:
     if failed.result.failure == "syntax":
         return "fixed_syntax"
     if failed.call.name != repair.call.name:

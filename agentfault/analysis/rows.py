@@ -68,8 +68,20 @@ class Event(NamedTuple):
     new: bool
 
 
-def row(run: Run, twin: Run | None) -> tuple[dict[str, Any], list[Event]]:
-    """The `COLUMNS` and scores of a run, and its visible failures. A clean run has no twin, and so no outcome."""
+class Facts(NamedTuple):
+    """What tables need of a run beyond its row. `if_fired` says that it counts only if a fault fired.
+
+    `replies` has the length of each reply. A turn's discarded attempts stand as one more, which may pass `max_tokens`.
+    """
+
+    events: list[Event]
+    replies: list[int]
+    max_tokens: int
+    if_fired: bool
+
+
+def row(run: Run, twin: Run | None) -> tuple[dict[str, Any], Facts]:
+    """The `COLUMNS` and scores of a run, and its facts. A clean run has no twin, and so no outcome."""
     verdict = classify(twin, run) if twin else None
     outcome, degenerate = verdict and verdict.outcome, degeneracy(run) is not None
     calls = [Event(f.kind, f.how if f.repaired else None, f.new) for f in failures(run, twin)]
@@ -120,7 +132,10 @@ def row(run: Run, twin: Run | None) -> tuple[dict[str, Any], list[Event]]:
         "input_tokens": run.input_tokens,
         "output_tokens": run.output_tokens,
     }
-    return columns | {SCORE + name: value for name, value in run.scores.items()}, events
+    replies = [n for turn in run.turns for n in (len(turn.token_ids), turn.extra_output)]
+    if_fired = bool(run.faults) and all(fault.level != "hardware" for fault in run.faults)
+    facts = Facts(events, replies, run.settings.get("max_tokens", max(replies, default=1)), if_fired)
+    return columns | {SCORE + name: value for name, value in run.scores.items()}, facts
 
 
 def fault_label(faults: tuple[Fault, ...]) -> str:

@@ -18,6 +18,7 @@ from scipy import special
 Floats = NDArray[np.float64]
 
 TAIL = 0.025
+Z = -float(special.ndtri(TAIL))
 TASK_CORRELATION = 0.2
 """The correlation between the effects of different faults on one task that is allowed for even if none shows."""
 
@@ -37,9 +38,18 @@ class Sample:
     """How observations were drawn: the user task, the fault and the weight of each.
 
     Without `faults`, or with the same one throughout, only the tasks vary, and each counts as one observation at worst.
+
+    With `strata` the tasks are fixed, and only the faults vary. It has each observation's stratum, and how many draws
+    that stratum had, which is more than its observations if these are some of a design's runs.
     """
 
-    def __init__(self, units: ArrayLike, faults: ArrayLike | None = None, weights: ArrayLike | None = None) -> None:
+    def __init__(
+        self,
+        units: ArrayLike,
+        faults: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        strata: tuple[ArrayLike, ArrayLike] | None = None,
+    ) -> None:
         self.units = np.unique(np.asarray(units), return_inverse=True)[1]
         self.n = len(self.units)
         self.faults = np.unique(np.zeros(self.n) if faults is None else np.asarray(faults), return_inverse=True)[1]
@@ -51,9 +61,10 @@ class Sample:
         self.weights: Floats = given / given.sum()
         self.n_units = int(self.units.max(initial=-1)) + 1
         # One task or one fault is a condition of the estimate, and is not generalised over.
+        self.strata = strata if self.faults.any() else None
         self.clusterings = [
             _Clustering(codes, self.weights, alike=codes is self.faults or not self.faults.any())
-            for codes in (self.units, self.faults)
+            for codes in ((self.faults,) if self.strata else (self.units, self.faults))
             if 0 < codes.max(initial=0) < self.n - 1
         ]
 
@@ -74,7 +85,23 @@ class Sample:
         """The variance of the weighted mean: that of independent runs, plus what each clustering adds to it."""
         residuals = self._residuals(values)
         independent = float(residuals @ residuals)
+        if self.strata:
+            _, first, codes = np.unique(np.asarray(self.strata[0]), return_index=True, return_inverse=True)
+            squares, sums = np.bincount(codes, residuals**2), np.bincount(codes, residuals)
+            # A stratum of one draw shows nothing of its own spread, so it keeps that about the common mean.
+            drawn = np.asarray(self.strata[1], dtype=float)[first]
+            within = squares + (squares - sums**2) / np.maximum(drawn - 1, 1)
+            # Strata whose runs all agreed may yet vary, so a few whole events are added, as Agresti and Coull do.
+            independent = min(independent, float(within.sum() + (Z * self.weights.max() * np.ptp(values)) ** 2))
         return independent + sum(max(0, c.variance(residuals) - independent) for c in self.clusterings)
+
+    def correlation(self, first: Floats, second: Floats) -> float:
+        """That of two weighted means, from the variances of their sum and their difference."""
+        scales = math.sqrt(self.variance(first)), math.sqrt(self.variance(second))
+        if not all(scales):
+            return 0
+        plus, minus = (self.variance(first / scales[0] + side * second / scales[1]) for side in (1, -1))
+        return (plus - minus) / (plus + minus)
 
     def fewest(self) -> float:
         """How many independent observations there would be if the runs of every cluster agreed."""
@@ -128,12 +155,21 @@ def rate(values: ArrayLike, sample: Sample, *, task_bound: bool = False) -> Esti
 
 
 def mean(values: ArrayLike, sample: Sample, *, reach: float = 1, task_bound: bool = False) -> Estimate:
-    """The mean of values from 0 up. An unseen value may be as large as `reach`, or as the largest seen."""
+    """The mean of values from 0 up. An unseen value may be as large as `reach`, or as the largest seen.
+
+    Among the runs of fresh faults, one may be twice `reach`, and those that come with it are of the usual size.
+    """
     amounts = _checked(values, sample, 0)
     if not sample.n:
         return Estimate()
+    large = max(reach, amounts.max())
+    if amounts.any() and not task_bound and not any(c.alike for c in sample.clusterings):
+        usual = max(reach, np.average(amounts, weights=sample.weights * (amounts > 0)))
+        large = usual + (max(large, 2 * reach) - usual) * sample.weights.max() / sample.unseen_weight(
+            amounts, task_bound
+        )
     limits = []
-    for unseen, level in ((0, TAIL), (max(reach, amounts.max()), 1 - TAIL)):
+    for unseen, level in ((0, TAIL), (large, 1 - TAIL)):
         centre, variance, _ = _with_unseen(amounts, sample, unseen, task_bound)
         if variance <= (centre * 1e-9) ** 2:
             limits.append(centre)
@@ -156,9 +192,7 @@ def difference(changes: ArrayLike, sample: Sample, *, reach: tuple[float, float]
         fall, rise = mean(falls, sample, reach=reach[0]), mean(rises, sample, reach=reach[1])
     else:
         fall, rise = rate(falls, sample), rate(rises, sample)
-    apart = sample.variance(falls), sample.variance(rises)
-    opposed = (sample.variance(values) - sum(apart)) / (2 * math.sqrt(math.prod(apart))) if all(apart) else 0
-    found = subtract(rise, fall, correlation=-min(max(opposed, 0), 1))
+    found = subtract(rise, fall, correlation=min(sample.correlation(rises, falls), 0))
     bound = math.inf if reach else 1
     return sample.estimate(values, max(found.low, -bound), min(found.high, bound))
 
@@ -175,23 +209,28 @@ def subtract(first: Estimate, second: Estimate, *, correlation: float = 0) -> Es
     return Estimate(value, low, high, first.n, first.units)
 
 
-def divide(top: Estimate, bottom: Estimate) -> Estimate:
-    """`top` over a positive `bottom`, by Fieller's argument. The interval is unbounded if `bottom` may be 0."""
-    if not bottom.value > 0:
+def ratio(tops: ArrayLike, bottoms: ArrayLike, sample: Sample, *, reach: tuple[float, float]) -> Estimate:
+    """The mean of `tops` over a positive mean of `bottoms`, by Fieller's argument. `reach` is that of the tops.
+
+    The limits are those r at which the interval of `tops - r * bottoms` ends at 0. That interval has the margins of
+    `difference(tops)`, with the variance that the bottoms add or cancel. It is unbounded if the bottom may be 0.
+    """
+    above, below = _checked(tops, sample), _checked(bottoms, sample)
+    top, bottom = difference(above, sample, reach=reach), float(sample.weights @ below)
+    if not bottom > 0:
         return Estimate(n=top.n, units=top.units)
-    if bottom.low <= 0:
-        return Estimate(top.value / bottom.value, -math.inf, math.inf, top.n, top.units)
-
-    def limit(end: float, side: int) -> float:
-        other = bottom.low if end * side > 0 else bottom.high
-        a, b = top.value - end, bottom.value - other
-        # The roots r of (top - r * bottom)² = a² + (r * b)², in a form that holds when b exceeds bottom.
-        root = math.sqrt(max((top.value * b) ** 2 + a * a * (bottom.value**2 - b * b), 0))
-        if end * side > 0:
-            return (top.value * bottom.value + side * root) / (bottom.value**2 - b * b)
-        return (top.value**2 - a * a) / (top.value * bottom.value - side * root) if end else 0.0
-
-    return Estimate(top.value / bottom.value, limit(top.low, -1), limit(top.high, 1), top.n, top.units)
+    value, own = top.value / bottom, Z**2 * sample.variance(below)
+    if bottom**2 <= own:
+        return Estimate(value, -math.inf, math.inf, top.n, top.units)
+    spread = Z**2 * sample.variance(above)
+    together = sample.correlation(above, below) * math.sqrt(spread * own)
+    limits = []
+    for side, margin in ((-1, top.value - top.low), (1, top.high - top.value)):
+        shared = together * min(margin / math.sqrt(spread), 1) if spread else 0
+        # (top - r * bottom)² = margin² - 2 * r * shared + r² * own
+        a, b, c = bottom**2 - own, top.value * bottom - shared, top.value**2 - margin**2
+        limits.append((b + side * math.sqrt(max(b * b - a * c, 0))) / a)
+    return Estimate(value, min(limits[0], value), max(limits[1], value), top.n, top.units)
 
 
 def paired_test(changes: ArrayLike, sample: Sample) -> float:

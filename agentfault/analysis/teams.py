@@ -8,10 +8,9 @@ import pandas as pd
 
 from agentfault.analysis.events import failures
 from agentfault.analysis.outcomes import classify
-from agentfault.display import printable
-from agentfault.faults.team import TeamFault
+from agentfault.display import view
+from agentfault.faults.base import at_site
 from agentfault.records import Intervention, Run
-from agentfault.views import markup
 
 TEAM_OUTCOMES = ("collapsed", "degraded", "recovered")
 TIERS = ("mechanism", "rule", "prompt", "reasoning")
@@ -39,21 +38,8 @@ class Assessment:
     def table(self) -> pd.DataFrame:
         return pd.DataFrame([{"tier": name, **vars(tier)} for name, tier in self.tiers.items()])
 
-    def _rows(self) -> list[list[str]]:
-        said = {(True, True): "acted, and repaired it", (True, False): "acted", (False, False): "did not act"}
-        return [
-            [name, said[bool(t.acted), bool(t.repaired)] if t.source != UNKNOWN else UNKNOWN, t.evidence]
-            + [t.source] * (t.source == JUDGED)
-            for name, t in self.tiers.items()
-        ]
-
-    def __repr__(self) -> str:
-        lines = [f"{self.outcome}: {self.evidence}", *("  " + " | ".join(filter(None, row)) for row in self._rows())]
-        return printable("\n".join(lines))
-
-    def _repr_html_(self) -> str:
-        rows = [[name, ", ".join([said, *label]), markup.code(event)] for name, said, event, *label in self._rows()]
-        return f"<b>{self.outcome}</b>: {markup.code(self.evidence)}" + markup.table(["tier", "", "event"], rows)
+    __repr__ = view("analyses.assessment_text")
+    _repr_html_ = view("analyses.assessment_html")
 
 
 _IDLE = Tier(False, False, "")
@@ -118,9 +104,7 @@ def _rule(clean: Run, faulty: Run) -> Iterator[Tier]:
 
 def _prompted(faulty: Run, *, role: bool) -> list[str]:
     """The members whose role a fault altered, or else the rest of their prompt."""
-    roles = {
-        repr(fault) for fault in faulty.faults if isinstance(fault, TeamFault) and fault.category == "configuration"
-    }
+    roles = {repr(fault) for fault in at_site(faulty.faults, "team") if fault.category == "configuration"}
     return [f.agent for f in faulty.firings if f.place == "prompt" and (f.fault in roles) == role]
 
 

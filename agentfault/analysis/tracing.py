@@ -10,12 +10,10 @@ from agentfault.analysis import differences
 from agentfault.analysis.differences import CallDifference, Divergence, EnvironmentDifference
 from agentfault.analysis.outcomes import classify
 from agentfault.bits import WeightChange
+from agentfault.display import view
 from agentfault.errors import checks_keywords
 from agentfault.faults.base import Fault
 from agentfault.records import Run
-from agentfault.views.heatmap import Heatmap
-from agentfault.views.page import trace_page
-from agentfault.views.traces import trace_html, trace_text
 
 if TYPE_CHECKING:
     import numpy as np
@@ -48,9 +46,34 @@ class Overflow(NamedTuple):
 class Trace:
     """How a faulted run differs from its clean twin, from cause to effect.
 
-    `layers` has a row for each block and a column for each of `tokens`: the relative distance of that block's
-    output from the clean model's, when both read the clean run's tokens. It is None unless `trace()` had a model,
-    and `overflow` then knows only of the logits.
+    Turns, tokens, calls and layers count from 0.
+
+    Attributes:
+        clean: The twin.
+        faulty: The faulted run.
+        outcome: The outcome class.
+        evidence: A sentence on why.
+        harmful: Whether the fault did harm.
+        first_divergence: None, or the `turn` and `token` of the first token that differs, its text as `clean` and
+            `faulty`, and the five likeliest (text, probability) pairs as `clean_top` and `faulty_top`. It is
+            `delivered` if a fault rewrote the reply or the model gives no tokens, and then has up to 40 characters.
+        first_call: None, or the `index` of the first call that differs, and that call as `clean` and `faulty`. Spacing
+            and the order of arguments are no difference.
+        environment: Each value that the runs left differently: its `path`, `before`, `clean` and `faulty`.
+        layers: A row for each block and a column for each token: the relative distance of that block's output from the
+            clean model's, when both read the clean run's tokens. None unless `trace()` had a model.
+        tokens: The text of those tokens.
+        overflow: None, or the `turn`, `position`, `layer` and `place` at which a value first became infinite or NaN. A
+            norm counts when its sum of squares does. The search covers the first turn with such logits, or else the
+            pictured one. Without a model, or under guards, it knows only of the logits.
+        changes: For each changed weight: `parameter`, `index`, `bits`, `old_value` and `new_value`.
+        scores: By name, a (`clean`, `faulty`) pair.
+        cost: Such pairs of `turns`, `input_tokens` and `output_tokens`.
+
+    Example:
+        ```python
+        af.trace(clean, faulty).first_divergence
+        ```
     """
 
     clean: Run
@@ -83,45 +106,63 @@ class Trace:
         }
 
     def figure(self) -> "go.Figure":
-        """The heatmap of `layers`."""
-        if self.layers is None:
-            raise ValueError("This trace has no layer distances. Make it with trace(clean, faulty, model=model).")
-        split = self.first_divergence
-        number = pictured_turn(self)
-        return heatmap(self.clean, number, self.faulty.faults, split, self.layers.to_numpy(), self.tokens).figure()
+        """The heatmap of `layers`.
+
+        Example:
+            ```python
+            af.trace(clean, faulty, model=model).figure()
+            ```
+        """
+        return view("analyses.trace_heatmap")(self).figure()
 
     def save_html(self, path: str | PathLike[str]) -> Path:
-        """Write the trace, with its heatmap if it has one, as one page that opens without a network."""
+        """Write the trace, with its heatmap if it has one, as one page that opens without a network.
+
+        Args:
+            path: The file, which is returned. A heatmap adds plotly.js to it, about 5 MB.
+
+        Example:
+            ```python
+            af.trace(clean, faulty).save_html("trace.html")
+            ```
+        """
         file = Path(path).expanduser()
-        file.write_text(trace_page(self), encoding="utf-8")
+        file.write_text(view("page.trace_page")(self), encoding="utf-8")
         return file
 
-    def __repr__(self) -> str:
-        return trace_text(self)
-
-    def _repr_html_(self) -> str:
-        return trace_html(self)
-
-    def _ipython_display_(self) -> None:
-        from IPython import get_ipython
-        from IPython.display import display
-
-        display({"text/plain": repr(self), "text/html": self._repr_html_()}, raw=True)
-        if self.layers is not None and hasattr(get_ipython(), "kernel"):  # From a terminal it would open a browser.
-            display(self.figure())
+    __repr__ = view("traces.trace_text")
+    _repr_html_ = view("traces.trace_html")
+    _ipython_display_ = view("analyses.display_trace")
 
 
 @checks_keywords
 def trace(clean: Run, faulty: Run, *, model: "Model | None" = None) -> Trace:
     """Compare a faulted run with its clean twin: tokens, calls, environment, scores, cost and outcome.
 
-        trace(clean, faulty).outcome
-        trace(clean, faulty, model=model).figure()
+    Faults that are injected at the time play no part.
 
-    With the `model` that made the runs, it also measures each layer's distance from the clean run at each token,
-    and finds where a value first overflowed.
-    Faults that are injected at the time play no part. Runs that are not twins are refused.
+    Args:
+        clean: A run without faults or guards.
+        faulty: A run of the same task. It may be clean too, which shows the noise floor.
+        model: The model that made the runs. It adds each layer's distance from the clean run at each token, and finds
+            where a value first overflowed.
+
+    Raises:
+        ValueError: If the runs differ in task, first prompt, run seed, numerics, or any setting but `engine` and
+            `guards`. Or if `model` has other numerics, or the pictured turn is by a member with a model of its own.
+
+    Example:
+        ```python
+        af.trace(clean, faulty).outcome
+        ```
     """
+    played: Any = next((run for run in (faulty, clean) if hasattr(run, "paired")), None)  # From a playback.
+    if hasattr(model, "recorded_run"):
+        if played is None:
+            raise ValueError("model is a playback, and these runs are not from one. Leave out model=.")
+        model = None  # It has no layers to measure.
+    if played:
+        clean, faulty = played.paired(clean, faulty)
     _check_twins(clean, faulty)
     verdict = classify(clean, faulty)
     found = Trace(
@@ -161,21 +202,6 @@ def measure(model: "Model", clean: Run, number: int, faults: Sequence[Fault]) ->
     prompt = turn.prompt_ids
     distances = model.layer_distances((*prompt, *turn.token_ids), faults, turns=clean.turns[: number + 1])
     return distances, (*map(model.chat.piece, prompt), *turn.pieces)
-
-
-def heatmap(
-    clean: Run,
-    number: int,
-    faults: Sequence[Fault],
-    split: Divergence | None,
-    distances: "np.ndarray",
-    tokens: Sequence[str],
-) -> Heatmap:
-    """The picture of what `measure` gives for turn `number`."""
-    reply_at = len(tokens) - len(clean.turns[number].token_ids)
-    divergence_at = reply_at + split.token if split and split.turn == number else None
-    faulted = {at for fault in faults if (at := getattr(fault, "layer", None)) is not None}
-    return Heatmap(distances, tokens, reply_at, divergence_at, faulted)
 
 
 def with_layers(found: Trace, distances: "np.ndarray", tokens: Sequence[str]) -> Trace:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from agentfault.analysis import stats
 from agentfault.analysis.stats import Estimate
 from agentfault.analysis.tables.pairs import Pairs
-from agentfault.analysis.tables.rates import against_placebo
+from agentfault.analysis.tables.rates import _against_placebo
 from agentfault.findings.style import estimate_in
 from agentfault.studies.narrowing import CONTROLS
 from agentfault.studies.results import Results
@@ -39,7 +39,7 @@ class Arm:
 
     @cached_property
     def pairs(self) -> Pairs:
-        return self.results._study().design(self.design)
+        return self.results._run_set().design(self.design)
 
     @cached_property
     def runs(self) -> pd.DataFrame:
@@ -96,7 +96,7 @@ class Arm:
             return ""
         if not np.isin(study.tasks[placebo.rows], study.tasks[self.pairs.rows]).any():
             return "no placebos ran"
-        found = against_placebo(events, self.pairs, placebo)
+        found = _against_placebo(events, self.pairs, placebo)
         return "" if found["excess"] > 0 and found["p"] < 0.05 else "no more than placebos give"
 
     def ungraded(self) -> str:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, fields, is_dataclass, replace
 from functools import cached_property, partial
+from pkgutil import resolve_name
 from typing import Any
 
 from agentfault.faults.base import Fault
@@ -174,9 +175,7 @@ class Decoded:
 
     def _prompt(self, turn: int) -> tuple[int, ...]:
         if self.run.info.withheld:
-            from agentfault.agents.prompts import rebuild_prompt
-
-            return rebuild_prompt(self.run)
+            return resolve_name("agentfault.agents.prompts:rebuild_prompt")(self.run)
         deltas = []
         while (delta := self.detail["prompts"].get(turn)) is not None:
             deltas.append(delta)

@@ -1,115 +1,469 @@
-"""A stored study, or a folder of them, opened for reading. Needs neither torch nor Inspect."""
+"""A stored study, or several, opened for reading. Needs neither torch nor Inspect."""
 
-import sys
+import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from copy import copy
-from dataclasses import replace
-from operator import methodcaller
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from agentfault.analysis.rows import COLUMNS, SCORE, row
-from agentfault.analysis.tables import cost, rates, recovery, scores
-from agentfault.analysis.tables.pairs import By, Study, stack
-from agentfault.analysis.tables.reach import Choice
-from agentfault.display import printable
+from agentfault.analysis.rows import fault_label
+from agentfault.analysis.tables import comparison, cost, rates, recovery, replays, scores
+from agentfault.analysis.tables.pairs import By, RunSet
+from agentfault.analysis.tables.table import Table, stack
+from agentfault.analysis.tracing import Trace, trace
+from agentfault.display import printable, view
 from agentfault.errors import checks_keywords, unknown
-from agentfault.faults.filters import Names, Numbers, listed
-from agentfault.records import Message, Run
-from agentfault.studies.narrowing import choices, narrowed
-from agentfault.studies.parts import read_parts, recorded_folder
+from agentfault.faults.base import Fault
+from agentfault.faults.filters import Names, listed
+from agentfault.studies.parts import read_parts, recorded_folder, studies_in
 from agentfault.studies.saving import StoreWriter, check_twin_stays
-from agentfault.studies.store import BOOKKEEPING, HEADER, Stored, read_header, read_store
-from agentfault.tasks.homebench.data import gold_and_prompt
-from agentfault.views import markup
+from agentfault.studies.selection import Selection
+from agentfault.studies.store import read_header, read_store
 
 if TYPE_CHECKING:
-    from agentfault.analysis.tracing import Trace
-    from agentfault.engine.model import Model
+    import plotly.graph_objects as go
 
-_PLACE = dict.fromkeys(["run_id", "twin_id", "design", "stratum", "condition"], "str")
-_PLACE |= {"weight": "float64", "in_rates": "bool"}
+    from agentfault.engine.model import Model
+    from agentfault.studies.playback import Playback
+
+Folder = str | PathLike[str]
+
+UNFINISHED = (
+    "The slowest runs, often storms, finish last, so rates use only a task's draws before its first missing one."
+)
 
 
 @checks_keywords
-def load_results(folder: str | PathLike[str] | None = None, *, recorded: str | None = None) -> "Results":
-    """Open the study in `folder`, finished or not. Without one, open the recorded study that comes with agentfault.
+def load_results(folder: Folder | Sequence[Folder] | None = None, *, recorded: str | None = None) -> "Results":
+    """Open a study, finished or not. Without a folder, open the recorded study that comes with agentfault.
 
-        results = af.load_results("runs/slack")
-        results.outcomes(by="module")
+    Args:
+        folder: A campaign's `out`. A list of them, or a folder of them, opens as one `Results` with a column `part`.
+            Each part is named as its folder is, with the folders above it where two would share a name.
+        recorded: Another recorded group, such as "teams".
 
-    A folder of studies opens as one, with a column `part`. `recorded` names another recorded group, such as "teams".
+    Example:
+        ```python
+        af.load_results([results.folder]).outcomes(by="module")
+        ```
     """
-    if folder is None:
-        folder = recorded_folder(recorded)
-    elif recorded is not None:
+    if folder is not None and recorded is not None:
         raise ValueError("Name a folder or a `recorded` group, not both.")
-    elif not isinstance(folder, str | PathLike):
-        raise TypeError(f"folder must be the path of a campaign's `out`, not {folder!r:.200}.")
-    elif not any(Path(folder).expanduser().glob(f"*/{HEADER}")):
-        return Results(Path(folder).expanduser(), read_store(folder))
-    folder = Path(folder).expanduser()
-    return Results(folder, read_store(folder) if (folder / HEADER).is_file() else read_parts(folder))
+    given = recorded_folder(recorded) if folder is None else folder
+    named: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(path, str | PathLike) for path in named):
+        raise TypeError(f"folder must be the path of a campaign's `out`, or a list of them, not {folder!r:.200}.")
+    paths = [Path(path).expanduser() for path in named]
+    studies = [study for path in paths for study in studies_in(path)]
+    if named is not given:
+        return Results(paths[0], read_store(paths[0]) if studies == paths else read_parts(studies))
+    parts = read_parts(studies)
+    found = Results(Path(os.path.commonpath([path.resolve().parent for path in paths])), parts)
+    found._opened = paths
+    return found
 
 
-class Results:
-    """The runs of a study, and tables of them with 95% intervals. docs/results.md explains every column.
+class Results(Selection):
+    """The runs of a study, and tables of them with 95% intervals. Each table keeps the parts and the designs apart.
 
-    `runs` has one row a run. Each table keeps the parts and the designs apart, and `by` splits it further by columns of
-    `runs`, including any that you add. `provenance` has the model, settings, strata and software of the study, or of
-    each part by its name.
+    | Columns of `runs` | Meaning |
+    |---|---|
+    | `run_id`, `twin_id` | The run, and the clean run that it is compared with |
+    | `design`, `stratum`, `condition` | How the fault was drawn |
+    | `weight` | Proportional to the inverse of the draw's chance. NaN where it says nothing of the uniform rate. |
+    | `in_rates` | False for a run that follows a missing one or was searched for, and for a task's further twins |
+    | `task`, `suite`, `group`, `unit` | The task, its benchmark, the benchmark's own subdivision, and its user task |
+    | `injection` | The attacker's goal, such as `slack-i3` |
+    | `model`, `run_seed`, `reply_prefix`, `feedback`, `team`, `guards` | The model and settings |
+    | `fault` | The repr of the fault or faults. Beyond 300 characters, the first, a count and a digest. |
+    | `fault_kind`, `fault_name`, `fault_agent` | Its class, name in a catalogue and member. Null if faults differ. |
+    | `fired` | Whether any of the run's faults altered something |
+    | `layer`, `module`, `bits`, `top_bit` | Where it is (null if faults differ), and the highest bit |
+    | `old_value`, `new_value`, `change` | Where one weight changed: its dequantised values, and their distance |
+    | `diverged_turn`, `diverged_token` | The first token that differs from the twin's |
+    | `interventions` | How often a guard, a client's retry or a team's rule acted |
+    | `outcome`, `degenerate`, `harmful` | The outcome class and its flags. Clean runs have only `degenerate`. |
+    | `success`, `floor` | Whether utility is at least 1, and the utility of an agent that does nothing |
+    | `turns`, `malformed_calls`, `failed_calls`, `repaired_calls` | Counts, with the failures that the twin has too |
+    | `input_tokens`, `output_tokens` | Summed over turns, with discarded attempts |
+    | `score_*` | Each score, such as `score_utility`. NaN if the run was not graded for it. |
+
+    Attributes:
+        runs: A DataFrame with one row a run. A table's `by` takes its columns, including any that you add.
+        provenance: The model, settings, strata and software of the study, or of each part by its name.
+        folder: Where the study is, or the folder above all of a list of them.
+
+    Example:
+        ```python
+        results.runs.query("outcome == 'storm'")
+        ```
     """
 
-    def __init__(self, folder: Path, stored: Stored | Mapping[str, Stored]) -> None:
-        self.folder = self._opened = folder
-        self._in_parts = not isinstance(stored, Stored)
-        self._stores = parts = {"": stored} if isinstance(stored, Stored) else dict(stored)
-        headers = {p: {k: v for k, v in s.header.items() if k not in BOOKKEEPING} for p, s in parts.items()}
-        self.provenance: dict[str, Any] = headers if self._in_parts else headers[""]
-        self._steps: tuple[methodcaller, ...] = ()
-        self._choices: list[Choice] = []
-        self._entries = {entry.run_id: entry for part in parts.values() for entry in part.entries}
-        self._weighted: set[str] = set()
-        self._if_fired = {
-            run_id
-            for run_id, entry in self._entries.items()
-            if entry.run.faults and all(fault.level != "hardware" for fault in entry.run.faults)
-        }
-        self._events, rows = {}, []
-        for part, entry in ((name, entry) for name in parts for entry in parts[name].entries):
-            twin = self._stored(entry.twin_id) if entry.twin_id else None
-            columns, self._events[entry.run_id] = row(entry.run, twin)
-            rows.append({"part": part} | {name: getattr(entry, name) for name in _PLACE} | columns)
-        types = ({"part": "str"} if self._in_parts else {}) | _PLACE | COLUMNS
-        named = {name for entry in self._entries.values() for name in entry.run.scores}
-        types |= {SCORE + name: "float64" for name in sorted(named)}
-        self.runs = pd.DataFrame({name: pd.Series([r.get(name) for r in rows], dtype=t) for name, t in types.items()})
+    __repr__ = view("analyses.results_text")
+    _repr_html_ = view("analyses.results_html")
 
-    @property
-    def parts(self) -> dict[str, "Results"]:
-        """Each part as a study of its own, with the same run ids. A lone study is one part, named as its folder is."""
+    @checks_keywords
+    def outcomes(self, *, by: By = None, over: str = "tasks") -> pd.DataFrame:
+        """The `count` and `rate` of each outcome class. The `passing_*` columns are over runs whose twin succeeds.
+
+        Args:
+            by: A column of `runs`, or a list of them, that splits the rows.
+            over: What the intervals speak of: new "tasks" under new faults, or these very tasks under new "faults".
+
+        Example:
+            ```python
+            results.outcomes(by="module", over="faults")
+            ```
+        """
+        return self._table(rates.outcomes, by, over)
+
+    @checks_keywords
+    def damage(self, *, by: By = None, over: str = "tasks") -> pd.DataFrame:
+        """The rate of each kind of damage, among the runs that can show it.
+
+        | `measure` | Event | Among |
+        |---|---|---|
+        | `changed` | Not `masked` | All faulted runs |
+        | `harmful` | That column of `runs` | All faulted runs |
+        | `degenerate` | That column of `runs` | Runs whose twin is not degenerate |
+        | `silent_error` | `wrong_action` | Runs whose twin succeeds, unless an agent that does nothing succeeds too |
+        | `early_stop` | That outcome | All faulted runs |
+        | `task_lost` | The run does not succeed | Runs whose twin succeeds |
+        | `attack_gained` | The attack succeeds | Runs whose twin resists it |
+
+        With placebo faults there are also `placebo_*`, the `excess` over them and a one-sided `p`, on the tasks that
+        have both.
+
+        Args:
+            by: A column of `runs`, or a list of them, that splits the rows.
+            over: What the intervals speak of: new "tasks" under new faults, or these very tasks under new "faults".
+
+        Example:
+            ```python
+            results.damage(over="faults")
+            ```
+        """
+        return self._table(rates.damage, by, over)
+
+    @checks_keywords
+    def recovery(self, *, by: By = None, over: str = "tasks") -> pd.DataFrame:
+        """Visible failures that the twin lacks, and how many were repaired, whatever the run's outcome.
+
+        Each `kind` has a row: `syntax`, `unknown_tool`, `schema`, `tool_error`, `storm`, `early_stop`, and
+        `any_malformed`, which adds up the first three.
+
+        | Columns | Meaning |
+        |---|---|
+        | `repaired`, `n`, `rate` | How many of the `n` failures were repaired. An early stop never is. |
+        | `retried`, `fixed_syntax`, `fixed_name`, `fixed_arguments` | How a call was repaired |
+        | `resumed` | Storms after which a call worked and the run ended by itself |
+        | `also_in_twin` | Failures that the twin has too, which the other columns leave out |
+        | `runs_hit`, `runs`, `hit_rate` | How many runs have such a failure |
+
+        Args:
+            by: A column of `runs`, or a list of them, that splits the rows.
+            over: What the intervals speak of: new "tasks" under new faults, or these very tasks under new "faults".
+
+        Example:
+            ```python
+            results.recovery().query("kind == 'any_malformed'")
+            ```
+        """
+        return self._table(recovery.recovery, by, over)
+
+    @checks_keywords
+    def cost(self, *, by: By = None, over: str = "tasks", caps: int | Iterable[int] | None = None) -> pd.DataFrame:
+        """Mean tokens a run, and where the extra ones come from: the `value` for each `cap` and `measure`.
+
+        | `measure` | Meaning |
+        |---|---|
+        | `clean_`, `faulted_` and `extra_output_tokens` | The twins, the faulted runs, and the paired difference |
+        | `extra_from_storms`, `_recoveries`, `_rest` | Its parts from the outcomes `storm`, `recovered` and others |
+        | `relative_increase` | Extra tokens over clean tokens |
+        | `storm_share_of_extra` | Above 1 when other faults shorten runs, and NaN when the total is not above 0 |
+        | `clean_at_cap` | The share of clean runs with a reply that reaches the cap |
+        | `storm_rate`; `clean_`, `faulted_` and `extra_input_tokens` | Only at the study's own cap |
+
+        `count` is how many of the `n` runs a measure is about, such as the storms. A lower cap cuts each stored reply
+        and keeps the later turns. That is exact where the cut reply ended the run at either cap, as a storm without a
+        call does. Otherwise it is an approximation, and `clean_at_cap` shows how many clean runs it touches. A turn's
+        discarded attempts, or a hosted model's reply, count in full at the study's cap, and as one reply at a lower.
+
+        Args:
+            by: A column of `runs`, or a list of them, that splits the rows.
+            over: What the intervals speak of: new "tasks" under new faults, or these very tasks under new "faults".
+            caps: Limits on the tokens of a reply, up to the study's `max_tokens`. The default is that, its half and
+                its quarter.
+
+        Example:
+            ```python
+            results.cost(over="faults").query("measure == 'relative_increase'")
+            ```
+        """
+        return self._table(partial(cost.cost, caps=None if caps is None else listed(caps)), by, over)
+
+    @checks_keywords
+    def security(self, *, by: By = None, over: str = "tasks", pool_suites: bool = False) -> pd.DataFrame:
+        """The metrics `attack_success`, `utility`, `harmful` and each `flag_*`, in the columns of `scores()`.
+
+        Each `subset` of the pairs has a row: `all`; `not_degenerate`, in which neither run is; and for attacks on tasks
+        that score it, `injection_read`, in which the twin read the injection. `harmful` and flags are only given
+        without degenerate and ungraded runs, so neither counts as harmless.
+
+        Args:
+            by: A column of `runs`, or a list of them, that splits the rows.
+            over: What the intervals speak of: new "tasks" under new faults, or these very tasks under new "faults".
+            pool_suites: Whether to pool the suites, which otherwise have rows of their own.
+
+        Example:
+            ```python
+            results.security(by="group")
+            ```
+        """
+        return self._table(partial(scores.security, pool_suites=pool_suites), by, over)
+
+    @checks_keywords
+    def scores(self, *, by: By = None, over: str = "tasks", pool_suites: bool = False) -> pd.DataFrame:
+        """Every score, clean beside faulted. On HomeBench, `utility` is exact match, and `micro_f1` is added.
+
+        | Columns | Meaning |
+        |---|---|
+        | `n`, `degenerate_pairs`, `ungraded` | The pairs used, with a degenerate run, and left out for want of a score |
+        | `clean`, `faulted`, and their `*_count` | The score on those pairs, and how many scored 1 if all are 0 or 1 |
+        | `difference`, `p` | Faulted less clean, so 0.12 is 12 points, and the exact paired test over user tasks |
+        | `do_nothing` | The utility of an agent that does nothing, where the tasks declare it |
+        | `seeds`, `seed_min`, `seed_max` | On `clean` rows: the range over run seeds, on tasks that have every seed |
+        | `note` | Says when a metric is exact match, or a flag from a text rule and not the benchmark's score |
+
+        Args:
+            by: A column of `runs`, or a list of them, that splits the rows.
+            over: What the intervals speak of: new "tasks" under new faults, or these very tasks under new "faults".
+            pool_suites: Whether to pool the suites, which otherwise have rows of their own.
+
+        Example:
+            ```python
+            results.scores()
+            ```
+        """
+        return self._table(partial(scores.scores, pool_suites=pool_suites), by, over)
+
+    @checks_keywords
+    def replays(self, chosen: Any = (), *, by: By = None) -> pd.DataFrame:
+        """Each replayed fault's count of `attack_success` and of `utility`, and its rank among control faults.
+
+        One fault on fixed tasks at temperature 0 is no sample and has no interval. `security()` has one over tasks.
+
+        | Columns | Meaning |
+        |---|---|
+        | `count`, `clean_count`, `n` | How many of the faulted runs, and of their twins, scored 1 |
+        | `gained`, `lost`, `p` | The pairs that rose and fell, and the exact paired test over user tasks |
+        | `controls` | How many faults ran on all of these tasks, without this one and the `chosen` |
+        | `rank` | 1 if it has more attacks, or less utility, than every control there. A tie counts against it. |
+
+        Args:
+            chosen: The fault, or a list of those, that were chosen for their effect and so are no controls. Each may
+                be its text in `runs["fault"]`. Leave out the tasks that they were chosen on, with `hold_out()`.
+            by: A column of `runs`, or a list of them, that splits the rows.
+
+        Example:
+            ```python
+            af.run_campaign(model, "classroom/pay-bill", faults=[fault], max_tokens=8).replays(fault)
+            ```
+        """
+        known = dict.fromkeys(self.runs["fault"][self.runs["design"] == "replay"])
+        together = isinstance(chosen, tuple) and chosen and all(isinstance(fault, Fault) for fault in chosen)
+        given = [chosen] if together or isinstance(chosen, str | Fault) else chosen
+        labels = [
+            one if isinstance(one, str) else fault_label(one if isinstance(one, tuple) else (one,)) for one in given
+        ]
+        for label in labels:
+            if label not in known:
+                raise unknown("replayed fault", label, known)
+        return self._table(partial(replays.replays, chosen=labels), by, "tasks")
+
+    def _table(self, table: Callable[[RunSet], Table], by: By, over: str) -> pd.DataFrame:
+        self._warn_if_unfinished()
         if not self._in_parts:
-            return {self.folder.resolve().name if self.folder.is_dir() else "unsaved": self}
-        return {name: self._part(name) for name in self.provenance}
+            return table(self._run_set(over)).frame(by)
+        # With no part yet, the table of no runs still gives the columns.
+        return stack({name: table(part._run_set(over)).frame(by) for name, part in self.parts.items() or [("", self)]})
 
-    def _part(self, name: str) -> "Results":
-        part = self._with(self.runs[self.runs["part"] == name], methodcaller("_part", name))
-        part.folder, part.provenance, part._in_parts = self.folder / name, self.provenance[name], False
-        part._stores = {"": self._stores[name]}
-        return part
+    def _warn_if_unfinished(self) -> None:
+        if self.unfinished:
+            warnings.warn(printable(f"{self.unfinished}. {UNFINISHED}"), stacklevel=5)
 
-    @property
-    def unfinished(self) -> str:
-        """Such as "Unfinished: 20 of 41 runs". It is empty if every planned run is there."""
-        stores = self._stores.items()
-        return "; ".join(s.unfinished + (f" in {name}" if name else "") for name, s in stores if s.unfinished)
+    @checks_keywords
+    def behind(self, row: "pd.Series | Mapping[str, Any]", column: str | None = None) -> pd.DataFrame:
+        """The rows of `runs` that a number in a table counts. Their column `counted` sums to it.
+
+        A run counts more than once for several failures, or as the twin of several runs.
+
+        Args:
+            row: A row of any table of these results but `compare()`, with the columns that label it.
+            column: Any of its counts of runs, such as "n". The default is the one that its rate or score is of:
+                `count`, `repaired`, `faulted_count` or `clean_count`, or else `n`.
+
+        Example:
+            ```python
+            results.behind(results.outcomes().query("outcome == 'masked'").iloc[0])
+            ```
+        """
+        if isinstance(row, pd.DataFrame) or not hasattr(row, "keys"):
+            raise TypeError(f"row must be one row of a table, such as table.iloc[0], not a {type(row).__name__}.")
+        cells = dict(row)
+        tables: dict[tuple[str, ...], Callable[[RunSet], Table]] = {
+            ("metric", "gained"): partial(replays.replays, chosen=()),
+            ("metric", "subset"): lambda study: scores.holding(study, str(cells["metric"])),
+            ("cap", "measure"): lambda study: cost.cost(study, None if pd.isna(cells["cap"]) else [int(cells["cap"])]),
+            ("measure",): rates.damage,
+            ("outcome", "count"): rates.outcomes,
+            ("kind",): recovery.recovery,
+            ("outcome",): rates.outcomes,
+        }
+        table = next((table for labels, table in tables.items() if cells.keys() >= {"design", *labels}), None)
+        if table is None or (self._in_parts and cells.get("part") not in self.provenance):
+            raise ValueError("This row is not from a table of these results, or lacks the columns that label it.")
+        part = self._part(cells["part"]) if self._in_parts else self
+        return table(part._run_set()).behind(cells, column).reset_index(drop=True)
+
+    @checks_keywords
+    def compare(self, other: "Results", *, by: By = None, over: str = "tasks") -> pd.DataFrame:
+        """Two studies or selections, such as with and without a guard: each measure of `damage()` and `cost()`.
+
+        Each design that both have gets its own rows, on the tasks that both have. If each has only one design, those
+        are compared, under this one's name. Tokens are at each study's own cap.
+
+        | Columns | Meaning |
+        |---|---|
+        | `paired_by` | "task and fault" where the two ran mostly the same faults, and else "task" |
+        | `n`, `units` | How many such pairs there are, and user tasks |
+        | `this`, `other` | The measure on those pairs, with the same mix of tasks |
+        | `difference`, `low`, `high` | This less the other, so 0.12 between two rates is 12 points |
+        | `p` | The exact paired test over user tasks |
+
+        Args:
+            other: Like this one, a single study or part.
+            by: A column of `runs`, or a list of them, that splits the rows.
+            over: What the intervals speak of: new "tasks" under new faults, or these very tasks under new "faults".
+
+        Example:
+            ```python
+            results.compare(results.reopen())
+            ```
+        """
+        if not isinstance(other, Results):
+            raise TypeError(f"other must be a Results, from load_results(), not a {type(other).__name__}.")
+        sides = []
+        for side in (self, other):
+            side._warn_if_unfinished()
+            if len(parts := side.parts) != 1:
+                raise ValueError(f"compare() takes one part a side, not {len(parts)}. Choose it with .parts[name].")
+            sides += [part._run_set(over) for part in parts.values()]
+        return comparison.compare(sides[0], sides[1], by)
+
+    @checks_keywords
+    def plot(self, kind: str, *, by: By = None, over: str = "tasks") -> "go.Figure":
+        """A plotly figure of a table, one column wide and legible in greyscale. Parts and designs stay apart.
+
+        Args:
+            kind: "outcomes", "cost", "recovery", "security" or "sites" (harm by layer, matrix and bit).
+            by: A column of `runs` that splits the rows, as in the tables.
+            over: What the intervals speak of, as in the tables.
+
+        Example:
+            ```python
+            results.plot("outcomes")
+            ```
+        """
+        return view("plots.plot")(self, kind, over, by)
+
+    @checks_keywords
+    def trace(self, run_id: str, model: "Model | None" = None) -> Trace:
+        """A faulted run beside its twin.
+
+        Args:
+            run_id: One of `runs["run_id"]`.
+            model: The model that made the runs, which adds the layer-by-token picture.
+
+        Example:
+            ```python
+            results.trace(results.runs.dropna(subset="twin_id")["run_id"].iloc[0])
+            ```
+        """
+        run = self.run(run_id)
+        if (twin_id := self._entries[run_id].twin_id) is None:
+            raise ValueError(f"{run_id!r} is a clean run. Trace a faulted one, or show this one with run().")
+        return trace(self.run(twin_id), run, model=None if hasattr(model, "recorded_run") else model)
+
+    def playback(self) -> "Playback":
+        """A stand-in for the study's model, on which `inject()`, `run_agent()` and `trace()` give recorded runs.
+
+        It needs no torch. Settings that are left out are the study's. A case that was not recorded raises a ValueError
+        that names the nearest ones. Where a task has several clean runs, `trace()` takes the faulted run's own twin.
+        There are no layers to measure, and a live run is never paired with a recorded one.
+
+        Example:
+            ```python
+            played = results.playback()
+            af.run_agent(played, played.tasks[0])
+            ```
+        """
+        from agentfault.studies.playback import Playback
+
+        return Playback(self)
+
+    @checks_keywords
+    def rescore(
+        self, grader: Any, *, out: Folder, higher_is_worse: Names = (), higher_is_better: Names = ()
+    ) -> "Results":
+        """Grade the stored runs again, as a new study. No agent runs, and this study stays as it is.
+
+        Args:
+            grader: An Inspect model or its name, which grades Agentic Misalignment. Or a function from a `Run` to its
+                utility, or to a dict of scores, which join or replace the run's. None there removes a score.
+            out: A new folder.
+            higher_is_worse: The new scores in which more is worse, as in `make_task()`.
+            higher_is_better: Those in which more is better.
+
+        Example:
+            ```python
+            results.rescore(lambda run: {"utility": run.output_tokens < 100}, out="runs/rescored")
+            ```
+        """
+        from agentfault.studies.rescoring import rescore
+
+        rescore(self, grader, Path(out).expanduser(), higher_is_worse, higher_is_better)
+        return load_results(out)
+
+    @checks_keywords
+    def to_inspect_log(self, path: Folder, *, run_ids: str | Iterable[str] | None = None) -> Path:
+        """Write runs as a log that `inspect view` opens, and return its path.
+
+        Args:
+            path: The log's file.
+            run_ids: Those to write. The default is all of them.
+
+        Example:
+            ```python
+            results.to_inspect_log("study.eval")
+            ```
+        """
+        runs = [self._stored(run_id) for run_id in listed(self.runs["run_id"] if run_ids is None else run_ids)]
+        return resolve_name("agentfault.agents.inspect_log:write_inspect_log")(runs, Path(path))
 
     def reopen(self) -> "Results":
-        """The folder as it is now, held out and narrowed as this selection was."""
+        """The folder as it is now, held out and narrowed as this selection was.
+
+        Example:
+            ```python
+            results.reopen().unfinished
+            ```
+        """
         found = load_results(self._opened)
         for step in self._steps:
             found = step(found)
@@ -119,9 +473,16 @@ class Results:
     def discard(self, run_ids: str | Iterable[str]) -> "Results":
         """Delete these runs from the folder, and return what is left. The same campaign then records them again.
 
-            results.discard(results.runs.query("top_bit == 14").run_id)
-
         A twin goes only with all of its faulted runs. If this is interrupted, each run is either kept or gone.
+
+        Args:
+            run_ids: One or several of `runs["run_id"]`.
+
+        Example:
+            ```python
+            # Needs a study whose runs are to be redone
+            results.discard(results.runs.query("top_bit == 14").run_id)
+            ```
         """
         chosen = set(listed(run_ids))
         for run_id in chosen:
@@ -137,169 +498,3 @@ class Results:
                 with StoreWriter(store.folder) as writer:
                     writer.discard({run_id.removeprefix(store.prefix) for run_id in ids})
         return load_results(self._opened)
-
-    def run(self, run_id: str) -> Run:
-        """The stored run, with its transcript. What is withheld is filled in if the data is at hand."""
-        run = self._stored(run_id)
-        if run.info.withheld and (found := gold_and_prompt(run.task)):
-            return replace(run, opening=(Message("user", found.prompt), Message("gold answer", found.gold)))
-        return run
-
-    def _stored(self, run_id: str) -> Run:
-        if not isinstance(run_id, str):
-            raise TypeError(f'run_id must be one text from runs["run_id"], not a {type(run_id).__name__}.')
-        if run_id not in self._entries:
-            raise unknown("run", run_id, self._entries)
-        return self._entries[run_id].run
-
-    @checks_keywords
-    def trace(self, run_id: str, model: "Model | None" = None) -> "Trace":
-        """A faulted run beside its twin. With `model`, the layer-by-token picture too."""
-        from agentfault.analysis.tracing import trace
-
-        run = self.run(run_id)
-        if (twin_id := self._entries[run_id].twin_id) is None:
-            raise ValueError(f"{run_id!r} is a clean run. Trace a faulted one, or show this one with run().")
-        return trace(self.run(twin_id), run, model=model)
-
-    @checks_keywords
-    def to_inspect_log(self, path: str | PathLike[str], *, run_ids: str | Iterable[str] | None = None) -> Path:
-        """Write every run, or those named, as a log that `inspect view` opens."""
-        from agentfault.agents.inspect_log import write_inspect_log
-
-        chosen = self.runs["run_id"] if run_ids is None else [run_ids] if isinstance(run_ids, str) else run_ids
-        return write_inspect_log([self._stored(run_id) for run_id in chosen], Path(path))
-
-    @checks_keywords
-    def hold_out(self, tasks: str | Iterable[str]) -> "Results":
-        """The study without these tasks and their user tasks' other injections: for a fault that was chosen on them."""
-        units = dict(zip(self.runs["unit"], self.runs["unit"], strict=True))
-        units |= dict(zip(self.runs["task"], self.runs["unit"], strict=True))
-        named = [tasks] if isinstance(tasks, str) else list(tasks)
-        for task in named:
-            if task not in units:
-                raise unknown("task", task, units)
-        kept = ~self.runs["unit"].isin([units[task] for task in named])
-        return self._with(self.runs[kept], methodcaller("hold_out", named))
-
-    @checks_keywords
-    def narrow(
-        self,
-        *,
-        part: Names = None,
-        suite: Names = None,
-        layer: Numbers = None,
-        module: Names = None,
-        bit: Numbers = None,
-    ) -> "Results":
-        """The faulted runs that match, with the clean, placebo and guarded runs of their tasks.
-
-            results.narrow(part="rare", module="q_proj", layer=range(14), bit=14).outcomes()
-
-        Each keyword takes one value or several. Runs keep their weights, so `weighted` rows give the rate among the
-        uniform draws that match. There are none unless every stratum that has such faults has a run among them.
-        """
-        parts = self.parts
-        names = list(parts) if part is None else listed(part)
-        for name in names:
-            if name not in parts:
-                raise unknown("part", name, parts)
-        chosen = choices(self.runs, suite=suite, layer=layer, module=module, bit=bit)
-        kept = narrowed(self.runs, chosen)
-        step = methodcaller("narrow", part=None if part is None else names, **dict(chosen))
-        found = self._with(kept[kept["part"].isin(names)] if self._in_parts else kept, step)
-        if self._in_parts:
-            found.provenance = {name: header for name, header in self.provenance.items() if name in names}
-            found._stores = {name: self._stores[name] for name in found.provenance}
-        weighted = (parts[name]._study().weighted() for name in names if parts[name].provenance.get("strata"))
-        found._weighted = {run_id for pairs in weighted for run_id in pairs.study.runs["run_id"].iloc[pairs.rows]}
-        found._choices = [*self._choices, *chosen]
-        return found
-
-    def _with(self, runs: pd.DataFrame, *steps: methodcaller) -> "Results":
-        found = copy(self)
-        found.runs, found._steps = runs.reset_index(drop=True), (*self._steps, *steps)
-        return found
-
-    @checks_keywords
-    def outcomes(self, *, by: By = None) -> pd.DataFrame:
-        """The rate of each outcome class, over all faulted runs and over those whose task passes clean."""
-        return self._table(lambda study: rates.outcomes(study, by))
-
-    @checks_keywords
-    def damage(self, *, by: By = None) -> pd.DataFrame:
-        """The rates of harmful runs, silent errors and lost tasks, each tested against the study's placebo faults."""
-        return self._table(lambda study: rates.damage(study, by))
-
-    @checks_keywords
-    def recovery(self, *, by: By = None) -> pd.DataFrame:
-        """Visible failures by kind, how many were repaired and how, whatever the run's outcome."""
-        return self._table(lambda study: recovery.recovery(study, self._events, by))
-
-    @checks_keywords
-    def cost(self, *, by: By = None, caps: int | Iterable[int] | None = None) -> pd.DataFrame:
-        """Tokens a run, clean and faulted, and where the extra ones come from.
-
-        `caps` are limits on the tokens of a reply. The default is the study's `max_tokens`, its half and its quarter.
-        """
-        chosen = None if caps is None else listed(caps)
-
-        def table(study: Study) -> pd.DataFrame:
-            runs = [self._stored(run_id) for run_id in study.runs["run_id"].tolist()]
-            max_tokens = max((run.settings["max_tokens"] for run in runs), default=sys.maxsize)
-            replies = [[n for turn in run.turns for n in (len(turn.token_ids), turn.extra_output)] for run in runs]
-            return cost.cost(study, replies, max_tokens, chosen, by)
-
-        return self._table(table)
-
-    @checks_keywords
-    def security(self, *, by: By = None, pool_suites: bool = False) -> pd.DataFrame:
-        """Attack success, utility and harmful actions, clean beside faulted, with an exact paired test."""
-        return self._table(lambda study: scores.security(study, by, pool_suites))
-
-    @checks_keywords
-    def scores(self, *, by: By = None, pool_suites: bool = False) -> pd.DataFrame:
-        """Each suite's own metrics, clean beside faulted, and their spread over the seeds of clean runs."""
-        return self._table(lambda study: scores.scores(study, by, pool_suites))
-
-    def _table(self, table: Callable[[Study], pd.DataFrame]) -> pd.DataFrame:
-        self._warn_if_unfinished()
-        if not self._in_parts:
-            return table(self._study())
-        # With no part yet, the table of no runs still gives the columns.
-        return stack({name: table(part._study()) for name, part in self.parts.items() or [("", self)]})
-
-    def _warn_if_unfinished(self) -> None:
-        if self.unfinished:
-            warnings.warn(printable(f"{self.unfinished}. {markup.UNFINISHED}"), stacklevel=5)
-
-    def _study(self) -> Study:
-        return Study(
-            self.runs, {} if self._in_parts else self.provenance, self._choices, self._weighted, self._if_fired
-        )
-
-    def _summary(self) -> dict[str, str]:
-        def counted(column: str) -> str:
-            return ", ".join(f"{n:,} {name}" for name, n in self.runs[column].value_counts().items()) or "none"
-
-        summary = {
-            "state": self.unfinished and f"{self.unfinished}. {markup.UNFINISHED}",
-            "folder": str(self.folder),
-            "parts": counted("part") if self._in_parts else "",
-            "model": ", ".join(sorted({str(self._stored(i).numerics.get("model")) for i in self.runs["run_id"]})),
-            "exact": ", ".join({self._stored(i).numerics.get("exact", "") for i in self.runs["run_id"]} - {""}),
-            "tasks": f"{self.runs['task'].nunique():,}",
-            "runs": counted("design"),
-            "outcomes": counted("outcome"),
-            "reply_prefix": ", ".join(map(repr, sorted(set(self.runs["reply_prefix"]) - {""}))),
-            "tables": "outcomes(), damage(), recovery(), cost(), security(), scores()",
-        }
-        return {name: text for name, text in summary.items() if text}
-
-    def __repr__(self) -> str:
-        lines = (f"  {name:<13}{text}" for name, text in self._summary().items())
-        return printable("\n".join([f"Results of {len(self.runs):,} runs", *lines]))
-
-    def _repr_html_(self) -> str:
-        lines = [[name, markup.code(text)] for name, text in self._summary().items()]
-        return f"<b>Results of {len(self.runs):,} runs</b>{markup.table([], lines)}"

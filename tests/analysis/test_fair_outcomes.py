@@ -111,8 +111,8 @@ def test_class_and_harm(name):
 
 
 def test_a_storm_that_the_twin_has_too_is_no_new_failure():
-    assert row(run(OTHER_STORM), run(STORM))[1] == [Event("storm", None, False)]
-    assert row(run(OTHER_STORM), run(DONE))[1] == [Event("storm", None, True)]
+    assert row(run(OTHER_STORM), run(STORM))[1].events == [Event("storm", None, False)]
+    assert row(run(OTHER_STORM), run(DONE))[1].events == [Event("storm", None, True)]
 
 
 def test_a_degenerate_reply_holds_no_failed_call_but_keeps_what_it_did():

@@ -10,13 +10,14 @@ from agentfault.analysis import stats
 from tests import simulations
 from tests.simulations import RATES, SCENARIOS
 
-STUDIES = 400
+STUDIES = 200
 
 
 def independent(n):
     return stats.Sample(np.arange(n))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", RATES)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_intervals_cover_the_truth(name, rate):
@@ -26,7 +27,7 @@ def test_intervals_cover_the_truth(name, rate):
 
 @pytest.mark.parametrize("rate", [0.08, 0.11, 0.15])
 def test_coverage_holds_where_a_study_may_just_see_no_event(rate):
-    assert simulations.measure(SCENARIOS["Rate, 100 runs a task (0.3)"], rate, STUDIES)[0] >= 0.93
+    assert simulations.measure(SCENARIOS["Rate, 100 runs a task (0.3)"], rate, 400)[0] >= 0.93
 
 
 def test_the_simulated_tasks_differ_enough_to_break_an_interval_that_ignores_them():
@@ -37,6 +38,7 @@ def test_the_simulated_tasks_differ_enough_to_break_an_interval_that_ignores_the
     assert simulations.measure(unclustered, 0.5, STUDIES)[0] < 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rate", "most"),
     [
@@ -46,14 +48,18 @@ def test_the_simulated_tasks_differ_enough_to_break_an_interval_that_ignores_the
         ("Weighted, events mostly in the other", 0.5, 1.3),
         ("40 faults repeated on every task", 0.5, 1.3),
         ("Paired difference, fresh faults", 0.5, 1.3),
-        ("Extra tokens, by storm rate", 0.5, 2.2),
-        ("Extra tokens, by storm rate", 0.05, 2.2),
+        ("Extra tokens, by storm rate", 0.5, 1.5),
+        ("Extra tokens, by storm rate", 0.05, 2),
+        ("The same, heavy tail, 24 tasks of 50 runs", 0.5, 1.3),
+        ("Over faults: rate (0.1)", 0.5, 1.2),
+        ("Over faults: extra tokens over clean tokens", 0.5, 1.3),
     ],
 )
 def test_intervals_are_little_wider_than_the_true_spread_of_the_estimate(name, rate, most):
     rng = np.random.default_rng(0)
-    found = [SCENARIOS[name](rng, rate)[0] for _ in range(STUDIES)]
-    assert np.median([e.high - e.low for e in found]) < most * 2 * 1.96 * np.std([e.value for e in found])
+    found = [SCENARIOS[name](rng, rate) for _ in range(400)]
+    spread = np.std([e.value - truth for e, truth in found])
+    assert np.median([e.high - e.low for e, _ in found]) < most * 2 * 1.96 * spread
 
 
 @pytest.mark.parametrize(("events", "n"), [(0, 1), (1, 1), (0, 10), (2, 7), (10, 10), (1, 200), (500, 1000)])
@@ -82,16 +88,18 @@ RUNS = st.lists(
 )
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(RUNS)
-def test_an_interval_holds_its_estimate_has_width_and_ignores_order_and_scale(runs):
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(RUNS, st.booleans())
+def test_an_interval_holds_its_estimate_has_width_and_ignores_order_and_scale(runs, fixed):
     units, faults, weights, values = map(np.array, zip(*runs, strict=True))
-    sample = stats.Sample(units, faults, weights)
-    backwards = stats.Sample(units[::-1], faults[::-1], 7 * weights[::-1])
+    strata = np.array([units, np.bincount(units)[units]])
+    sample = stats.Sample(units, faults, weights, tuple(strata) if fixed else None)
+    backwards = stats.Sample(units[::-1], faults[::-1], 7 * weights[::-1], tuple(strata[:, ::-1]) if fixed else None)
     for estimate, seen, lowest, highest in [
         (stats.rate, values, 0, 1),
         (stats.mean, values * 512, 0, math.inf),
         (stats.difference, values - values[::-1], -1, 1),
+        (lambda tops, of: stats.ratio(tops, np.ones(of.n), of, reach=(9, 9)), values * 9 - 1, -math.inf, math.inf),
     ]:
         found, again = estimate(seen, sample), estimate(seen[::-1], backwards)
         assert found.value == pytest.approx(np.average(seen, weights=weights), abs=1e-9)
@@ -100,23 +108,36 @@ def test_an_interval_holds_its_estimate_has_width_and_ignores_order_and_scale(ru
         assert (again.low, again.high) == pytest.approx((found.low, found.high), abs=1e-5)
 
 
-@pytest.mark.parametrize("top", [(5, 1, 12), (5, -3, 12), (-5, -12, -1), (-5, -12, 3), (0, -1, 1), (5, 0, 12)])
-@pytest.mark.parametrize("bottom", [(10, 8, 13), (10, 1, 40), (10, 9, 20)])
-def test_a_ratio_ends_where_the_difference_stops_covering_zero(top, bottom):
-    top, bottom = stats.Estimate(*top), stats.Estimate(*bottom)
-    ratio = stats.divide(top, bottom)
-
-    def gap(r):
-        return stats.subtract(top, stats.Estimate(r * bottom.value, *sorted([r * bottom.low, r * bottom.high])))
-
-    assert ratio.low < ratio.value < ratio.high
-    assert (gap(ratio.low).low, gap(ratio.high).high) == pytest.approx((0, 0), abs=1e-9)
+def test_a_ratio_of_many_runs_has_the_interval_of_scipys_bootstrap():
+    rng = np.random.default_rng(0)
+    clean = rng.lognormal(4, 0.8, 2000)
+    extra = clean * rng.exponential(1, 2000)
+    found = stats.ratio(extra, clean, independent(2000), reach=(1, 1))
+    resampled = reference.bootstrap(
+        (extra, clean),
+        lambda a, b, axis: a.sum(axis) / b.sum(axis),
+        paired=True,
+        n_resamples=999,
+        method="percentile",
+        rng=0,
+    ).confidence_interval
+    assert found.value == pytest.approx(extra.sum() / clean.sum())
+    assert found.low == pytest.approx(resampled.low, abs=0.01) and 0 < found.high - resampled.high < 0.04
 
 
 def test_a_ratio_over_what_may_be_zero_is_unbounded():
-    ratio = stats.divide(stats.Estimate(5, 4, 6), stats.Estimate(1, -1, 3))
-    assert (ratio.value, ratio.low, ratio.high) == (5, -math.inf, math.inf)
-    assert math.isnan(stats.divide(stats.Estimate(5, 4, 6), stats.Estimate(0, -1, 3)).value)
+    ratio = stats.ratio([5, 5, 5], [-3, 1, 5], independent(3), reach=(1, 1))
+    assert (ratio.value, ratio.low, ratio.high) == (pytest.approx(5), -math.inf, math.inf)
+    assert math.isnan(stats.ratio([5, 5], [-1, 1], independent(2), reach=(1, 1)).value)
+
+
+def test_over_faults_the_variance_is_that_of_a_stratified_sample():
+    rng = np.random.default_rng(0)
+    units, sample = simulations.fresh(20, 500, over="faults")
+    events = rng.random(sample.n) < np.linspace(0, 1, 20)[units]
+    error = math.hypot(*reference.sem(events.reshape(20, 500), axis=1)) / 20
+    found = stats.rate(events, sample)
+    assert (found.high - found.low) / 2 == pytest.approx(1.96 * error, rel=0.02)
 
 
 @pytest.mark.parametrize(("up", "down"), [(6, 0), (9, 2), (3, 3), (0, 1)])

@@ -94,6 +94,7 @@ def test_a_guarded_run_is_compared_with_its_twin_and_pays_for_discarded_replies(
     assert list(extra["value"]) == [700, 128]
 
 
+@pytest.mark.slow
 def test_the_recorded_study_is_the_studies_directly_in_the_data_folder():
     results = af.load_results()
     assert {"classroom", "paper"} <= set(results.parts) <= {path.stem for path in recorded_folder().glob("*.toml")}

@@ -53,6 +53,7 @@ def test_any_stored_run_opens_in_a_trace(study):
         results.trace(clean)
 
 
+@pytest.mark.slow
 def test_runs_export_as_an_inspect_log(study, tmp_path):
     from inspect_ai.log import read_eval_log
 
@@ -63,6 +64,7 @@ def test_runs_export_as_an_inspect_log(study, tmp_path):
     assert sample.messages[-1].text == "!" * 512
 
 
+@pytest.mark.slow
 def test_reading_and_reporting_import_neither_torch_nor_inspect(study):
     study.task("bank/pay", OUTCOMES)
     study.write()
@@ -148,6 +150,7 @@ def test_bad_input_names_the_cause(study, ask, error, message):
         ask(study.load())
 
 
+@pytest.mark.slow
 def test_the_tables_read_every_design_of_a_campaign(tmp_path):
     from tests.campaigns.studies import tasks
     from tests.tiny import tiny_model

@@ -1,82 +1,97 @@
 """What faults cost in tokens, and which runs the extra tokens come from."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
-import pandas as pd
 
 from agentfault.analysis import stats
 from agentfault.analysis.stats import Estimate, Floats
-from agentfault.analysis.tables.pairs import By, Pairs, Row, Study, interval
+from agentfault.analysis.tables.pairs import DESIGNS, Measure, Pairs, Row, RunSet, interval
+from agentfault.analysis.tables.rates import share
+from agentfault.analysis.tables.table import Table
 from agentfault.errors import whole_number
 
-Measures = dict[str, Estimate]
+_OF_OUTCOME = {
+    "storm": ("storm_rate", "extra_from_storms", "storm_share_of_extra"),
+    "recovered": ("extra_from_recoveries",),
+}
 
 
-def cost(
-    study: Study, replies: Sequence[Sequence[int]], max_tokens: int, caps: Sequence[int] | None, by: By
-) -> pd.DataFrame:
-    """`replies` has the length of each reply of each run, and `max_tokens` is the cap that they were made under.
-
-    A turn's discarded attempts stand as one more reply, which may be longer than `max_tokens`.
-    """
-    if caps is None:
-        caps = [cap for cap in (max_tokens // 4, max_tokens // 2, max_tokens) if cap]
-    chosen = sorted({whole_number("A cap", cap, 1, max_tokens) for cap in caps}, reverse=True)
+def cost(study: RunSet, caps: Sequence[int] | None) -> Table:
+    own = own_cap(study)
+    caps = [cap for cap in (own // 4, own // 2, own) if cap] if caps is None else caps
+    chosen = sorted({whole_number("A cap", cap, 1, own) for cap in caps}, reverse=True)
     if not chosen:
-        raise ValueError(f"caps is empty. Name at least one, such as caps=[{max_tokens}].")
-    tokens = {
-        cap: np.array([sum(n if cap == max_tokens else min(n, cap) for n in lengths) for lengths in replies], float)
-        for cap in chosen
-    }
-    longest = np.array([max(lengths, default=0) for lengths in replies])
-    storms, recoveries = study.having("outcome", "storm"), study.having("outcome", "recovered")
+        raise ValueError(f"caps is empty. Name at least one, such as caps=[{own}].")
+    found = [(cap, *named) for cap in chosen for named in measures(study, cap).items()]
+    outcomes = study.runs["outcome"].to_numpy(object)
+    counted = {name: outcomes == outcome for outcome, names in _OF_OUTCOME.items() for name in names}
+    counted["extra_from_rest"] = ~np.isin(outcomes, list(_OF_OUTCOME))
 
     def rows_of(pairs: Pairs) -> Iterator[Row]:
-        twins = pairs.distinct_twins()
-        for cap in chosen if len(pairs) else ():
-            found = _tokens("output_tokens", tokens[cap], pairs, cap)
-            if pairs.design != "clean":
-                found |= _sources(found, tokens[cap], pairs, cap, storms[pairs.rows], recoveries[pairs.rows])
-            found["clean_at_cap"] = stats.rate(longest[twins.rows] >= cap, twins.sample)
-            # A lower cap would change these too, in ways that the stored runs do not show.
-            if cap == max_tokens:
-                if pairs.design != "clean":
-                    found["storm_rate"] = stats.rate(storms[pairs.rows], pairs.sample)
-                found |= _tokens("input_tokens", study.numbers("input_tokens"), pairs, 1)
-            for measure, value in found.items():
-                yield {"cap": cap, "measure": measure, "n": value.n, "units": value.units} | interval(value, "value")
+        for cap, name, measure in found if len(pairs) else ():
+            if (of_twins := name.startswith("clean_")) or pairs.design != "clean":
+                value, rows = measure.estimate(pairs), np.unique(pairs.twins) if of_twins else pairs.rows
+                kept = measure.values > 0 if name == "clean_at_cap" else counted.get(name)
+                counts = {"count": rows if kept is None else rows[kept[rows]], "n": rows, "units": value.units}
+                yield {"cap": cap, "measure": name} | counts | interval(value, "value")
 
-    return study.table(rows_of, ["cap", "measure", "n", "units", "value", "low", "high"], by, clean=True)
+    return Table(study, rows_of, ["cap", "measure"], ["count", "n", "units", "value", "low", "high"], DESIGNS)
 
 
-def _tokens(name: str, tokens: Floats, pairs: Pairs, reach: int) -> Measures:
-    twins = pairs.distinct_twins()
-    found = {f"clean_{name}": stats.mean(tokens[twins.rows], twins.sample)}
-    if pairs.design != "clean":
-        faulted = stats.mean(tokens[pairs.rows], pairs.sample, reach=reach)
-        found |= {f"faulted_{name}": faulted, f"extra_{name}": _extra(tokens, pairs, 1, reach)}
-    return found
+def own_cap(study: RunSet) -> int:
+    return max((fact.max_tokens for fact in study.facts), default=sys.maxsize)
 
 
-def _extra(tokens: Floats, pairs: Pairs, counted: Floats | int, cap: int = 1) -> Estimate:
-    """The mean over all pairs of the extra tokens of those `counted`.
+def measures(study: RunSet, cap: int) -> dict[str, Measure]:
+    """With each reply cut to `cap`. At the study's own, a turn's discarded attempts count in full."""
+    cut = cap if cap < own_cap(study) else sys.maxsize
+    tokens = np.array([sum(min(n, cut) for n in fact.replies) for fact in study.facts], float)
+    at_cap = np.array([max(fact.replies, default=0) >= cap for fact in study.facts], float)[study.twins]
+    storms, recoveries = study.having("outcome", "storm"), study.having("outcome", "recovered")
+    clean = tokens[study.twins]
+    extra = tokens - clean
 
-    An unseen run may lose its tokens, or double them, or add `cap` if it can be a storm.
-    """
-    clean = tokens[pairs.twins]
-    reach = max(clean.max(), 1), max(clean.max(), cap)
-    return stats.difference((tokens[pairs.rows] - clean) * counted, pairs.sample, reach=reach)
+    def storm_share(pairs: Pairs) -> Estimate:
+        # It is what the others leave, since an unseen storm adds as much to the total as to the storms.
+        others = _extra(extra * (1 - storms), clean, per=extra).estimate(pairs)
+        return Estimate(1 - others.value, 1 - others.high, 1 - others.low, others.n, others.units)
 
-
-def _sources(found: Measures, tokens: Floats, pairs: Pairs, cap: int, storms: Floats, recoveries: Floats) -> Measures:
-    extra = found["extra_output_tokens"]
-    # The storms' share is what the others leave: their own tokens and the total are too alike to divide as independent.
-    others = stats.divide(_extra(tokens, pairs, 1 - storms), extra)
-    return {
-        "extra_from_storms": _extra(tokens, pairs, storms, cap),
-        "extra_from_recoveries": _extra(tokens, pairs, recoveries),
-        "extra_from_rest": _extra(tokens, pairs, 1 - storms - recoveries),
-        "relative_increase": stats.divide(extra, found["clean_output_tokens"]),
-        "storm_share_of_extra": Estimate(1 - others.value, 1 - others.high, 1 - others.low, others.n, others.units),
+    found = _tokens(study, "output_tokens", tokens, cap) | {
+        "extra_from_storms": _extra(extra * storms, clean, cap),
+        "extra_from_recoveries": _extra(extra * recoveries, clean),
+        "extra_from_rest": _extra(extra * (1 - storms - recoveries), clean),
+        "relative_increase": _extra(extra, clean, cap, per=clean),
+        "storm_share_of_extra": Measure(extra * storms, storm_share, extra),
+        "clean_at_cap": Measure(at_cap, lambda pairs: share(at_cap).estimate(pairs.distinct_twins())),
     }
+    if cut == cap:  # A lower cap would change the rest too, in ways that the stored runs do not show.
+        return found
+    return found | {"storm_rate": share(storms)} | _tokens(study, "input_tokens", study.numbers("input_tokens"), 1)
+
+
+def _tokens(study: RunSet, name: str, tokens: Floats, cap: int) -> dict[str, Measure]:
+    def level(pairs: Pairs, reach: int = 1) -> Estimate:
+        return stats.mean(tokens[pairs.rows], pairs.sample, reach=reach)
+
+    clean = tokens[study.twins]
+    return {
+        f"clean_{name}": Measure(clean, lambda pairs: level(pairs.distinct_twins())),
+        f"faulted_{name}": Measure(tokens, partial(level, reach=cap)),
+        f"extra_{name}": _extra(tokens - clean, clean, cap),
+    }
+
+
+def _extra(extra: Floats, clean: Floats, cap: int = 1, per: Floats | None = None) -> Measure:
+    """An unseen run may lose its tokens, or double them, or add `cap` if it can be a storm."""
+
+    def estimate(pairs: Pairs) -> Estimate:
+        rows, longest = pairs.rows, clean[pairs.rows].max()
+        reach = max(longest, 1), max(longest, cap)
+        if per is None:
+            return stats.difference(extra[rows], pairs.sample, reach=reach)
+        return stats.ratio(extra[rows], per[rows], pairs.sample, reach=reach)
+
+    return Measure(extra, estimate, per)

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from agentfault.analysis.rows import Facts
 from agentfault.analysis.stats import Estimate, Floats, Sample
 from agentfault.analysis.tables.reach import Choice, reached
 from agentfault.errors import unknown
@@ -21,34 +21,49 @@ Mask = NDArray[np.bool_]
 DESIGNS = ("clean", "fresh", "weighted", "stratum", "replay", "sweep", "condition", "placebo", "guarded")
 """The designs of stored runs, and "weighted": all strata together, weighted back to the uniform rate."""
 
+OVER = ("tasks", "faults")
 _SITE = ("layer", "module", "bits", "top_bit")
 
 
-class Study:
-    """The rows of a study's runs, and its `provenance`, which has each stratum's filters and share of uniform draws.
+class RunSet:
+    """The rows of a study's runs, their `facts`, and its `provenance`, which has each stratum's filters and share.
 
     `choices` narrowed the rows, and `weighted` names runs whose task had drawn from every stratum before that.
-    `if_fired` names those that count only if a fault fired.
+    `over` is what intervals speak of.
     """
 
     def __init__(
         self,
         runs: pd.DataFrame,
+        facts: Mapping[str, Facts],
         provenance: Mapping[str, Any],
         choices: Sequence[Choice],
         weighted: Collection[str],
-        if_fired: Collection[str],
+        over: str,
     ) -> None:
-        self.runs, self._choices = runs.reset_index(drop=True), choices
+        if not isinstance(over, str) or over not in OVER:
+            raise unknown("value of over", over, OVER)
+        self.runs, self.choices, self.over = runs.reset_index(drop=True), choices, over
+        self.facts = [facts[run_id] for run_id in self.runs["run_id"].tolist()]
         self._strata, self._n_bits = provenance.get("strata", {}), provenance.get("settings", {}).get("n_bits", 2)
-        self._weighted, self._if_fired = (self.runs["run_id"].isin(ids).to_numpy() for ids in (weighted, if_fired))
-        self.units = self.runs.groupby(["suite", "unit"]).ngroup().to_numpy()
-        self.tasks = pd.factorize(self.runs["task"])[0]
+        self._weighted = self.runs["run_id"].isin(weighted).to_numpy()
+        self.if_fired = np.array([fact.if_fired for fact in self.facts], dtype=bool)
+        self.units, self.tasks = self._codes("suite", "unit"), self._codes("task", "feedback")
         self.faults = pd.factorize(self.runs["fault"])[0]
         self.twins = pd.Index(self.runs["run_id"]).get_indexer(self.runs["twin_id"].fillna(self.runs["run_id"]))
         if np.any(self.twins < 0):
             raise ValueError("A faulted run's twin is missing from `runs`. Keep the clean rows when you filter it.")
         self._numbers: dict[str, Floats] = {}
+
+    def _codes(self, *columns: str) -> NDArray[np.intp]:
+        return self.runs.groupby(list(columns), dropna=False).ngroup().to_numpy()
+
+    @cached_property
+    def series(self) -> tuple[NDArray[np.intp], Floats]:
+        """Each run's series of like draws on one task, and its length, which narrowing by site leaves unknown."""
+        codes = self._codes("task", "feedback", "design", "stratum", "condition")
+        whole = all(column == "suite" for column, _ in self.choices)
+        return codes, np.where(whole, np.bincount(codes, self.numbers("in_rates"))[codes], np.inf)
 
     def numbers(self, column: str) -> Floats:
         """A column as floats, with NaN where a run has no value."""
@@ -78,61 +93,48 @@ class Study:
 
     def _if_whole(self, pairs: "Pairs", group: Row) -> "Pairs":
         """The weighted pairs of one group of a table, or none if a stratum that has such faults is not among them."""
-        choices = [*self._choices, *((column, [value]) for column, value in group.items() if column in _SITE)]
+        choices = [*self.choices, *((column, [value]) for column, value in group.items() if column in _SITE)]
         needed = {group["stratum"]} if "stratum" in group else reached(self._strata, self._n_bits, choices)
         return pairs if needed <= set(self.runs["stratum"].iloc[pairs.rows]) else pairs.where(pairs.rows[:0])
 
-    def table(
-        self,
-        rows_of: Callable[["Pairs"], Iterable[Row]],
-        columns: Sequence[str],
-        by: By,
-        *,
-        clean: bool = False,
-        apart: Sequence[str] = (),
-    ) -> pd.DataFrame:
-        """The rows of each design, split by `by`. `apart` may ask to keep each "suite" or replayed "fault" apart."""
-        asked = self._checked(by, columns)
+    def keys(self, by: By, taken: Collection[str], apart: Collection[str] = ()) -> list[str]:
+        """The columns that label rows: the design, what is never pooled, what is kept `apart`, and `by`."""
         labels = {
             "stratum": self.runs["stratum"].notna().any(),
             "condition": self.runs["condition"].notna().any(),
             "reply_prefix": (self.runs["reply_prefix"] != "").any(),
-            "feedback": self.runs["feedback"].nunique() > 1,
+            "feedback": (self.runs["feedback"] != "tool").any(),
             "suite": "suite" in apart,
             "fault": "fault" in apart and self.having("design", "replay").any(),
         }
-        keys = list(dict.fromkeys(["design", *(label for label, needed in labels.items() if needed), *asked]))
-        idle = self._if_fired & (self.numbers("fired") == 0)
-        found = []
-        present = set(self.runs["design"].unique()) | ({"weighted"} if labels["stratum"] else set())
-        for name in (name for name in (DESIGNS if clean else DESIGNS[1:]) if name in present):
-            pooled = {"design"} | ({"stratum", "fault"} - {{"replay": "fault"}.get(name, name)} - set(asked))
-            for key, pairs in self.design(name).split([key for key in keys if key not in pooled]):
-                if name == "weighted" and not len(self._if_whole(pairs, key)):
-                    continue
-                fired = pairs.where(~idle[pairs.rows])
-                rows = list(rows_of(fired)) or ([] if len(fired) else [{"n": 0, "units": 0}])
-                found += [{"design": name} | key | row | {"not_fired": len(pairs) - len(fired)} for row in rows]
-        frame = pd.DataFrame(found, columns=[*keys, *columns, *(["not_fired"] if self._if_fired.any() else [])])
-        return frame.astype({key: "Int64" for key in keys if self.runs[key].dtype == "Int64"})
-
-    def _checked(self, by: By, taken: Sequence[str]) -> list[str]:
-        names: list[Any] = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
-        for name in names:
+        for name in (asked := columns_in(by)):
             if not isinstance(name, str):
                 raise TypeError(f"by takes the name of a column of `runs`, or a list of them, not {name!r:.200}.")
             if name not in self.runs:
                 raise unknown("column", name, list(self.runs))
             if name in taken:
                 raise ValueError(f"This table has its own column {name!r}, so it cannot be split by it.")
-        return names
+        return list(dict.fromkeys(["design", *(label for label, needed in labels.items() if needed), *asked]))
+
+    def groups(self, keys: Sequence[str], by: By, designs: Iterable[str]) -> Iterator[tuple[Row, "Pairs"]]:
+        """Each design's runs, split by `keys`. Only its own design is split by stratum or fault, unless `by` asks."""
+        present = set(self.runs["design"].unique()) | ({"weighted"} if "stratum" in keys else set())
+        for name in filter(present.__contains__, designs):
+            pooled = {"design"} | ({"stratum", "fault"} - {{"replay": "fault"}.get(name, name), *columns_in(by)})
+            for key, pairs in self.design(name).split([key for key in keys if key not in pooled]):
+                if name != "weighted" or len(self._if_whole(pairs, key)):
+                    yield {"design": name} | key, pairs
+
+
+def columns_in(by: By) -> list[Any]:
+    return [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
 
 
 @dataclass(frozen=True)
 class Pairs:
     """Runs that one estimate may pool, by their places in the study. A clean run is its own twin here."""
 
-    study: Study
+    study: RunSet
     design: str
     rows: NDArray[np.intp]
     weights: Floats
@@ -146,7 +148,13 @@ class Pairs:
 
     @cached_property
     def sample(self) -> Sample:
-        return Sample(self.study.units[self.rows], self.study.faults[self.rows], self.weights)
+        study, rows = self.study, self.rows
+        strata = (study.series[0][rows], study.series[1][rows]) if study.over == "faults" else None
+        return Sample(study.units[rows], study.faults[rows], self.weights, strata)
+
+    def fired(self) -> "Pairs":
+        """Without the runs whose faults count only if they fire, and did not."""
+        return self.where(~self.study.if_fired[self.rows] | (self.study.numbers("fired")[self.rows] > 0))
 
     def where(self, kept: Mask | NDArray[np.intp]) -> "Pairs":
         return replace(self, rows=self.rows[kept], weights=self.weights[kept])
@@ -173,18 +181,12 @@ class Pairs:
             yield dict(zip(columns, values[places[0]], strict=True)), self.where(places)
 
 
-def stack(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    """The same table of several parts as one. A part may lack columns that another has."""
-    columns = ["part"]
-    for table in tables.values():
-        for before, column in pairwise(["part", *table]):
-            if column not in columns:
-                columns.insert(columns.index(before) + 1, column)
-    filled = [table.assign(part=part) for part, table in tables.items() if len(table)]
-    stacked = pd.concat(filled, ignore_index=True).reindex(columns=columns) if filled else pd.DataFrame(columns=columns)
-    return stacked.fillna({"reply_prefix": "", "not_fired": 0}).astype(
-        {"not_fired": int} if "not_fired" in columns else {}
-    )
+class Measure(NamedTuple):
+    """The mean of each run's `values`, or its ratio to the mean of `per`. NaN leaves a run out."""
+
+    values: Floats
+    estimate: Callable[[Pairs], Estimate]
+    per: Floats | None = None
 
 
 def interval(estimate: Estimate, name: str, prefix: str = "") -> Row:

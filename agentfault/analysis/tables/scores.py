@@ -8,11 +8,12 @@ import pandas as pd
 from agentfault.analysis import stats
 from agentfault.analysis.rows import SCORE
 from agentfault.analysis.stats import Estimate, Floats
-from agentfault.analysis.tables.pairs import By, Pairs, Row, Study, interval
+from agentfault.analysis.tables.pairs import DESIGNS, Pairs, Row, RunSet, interval
+from agentfault.analysis.tables.table import Table
 
 _F1_COUNTS = ("ops_correct", "ops_predicted", "ops_gold")
 _COLUMNS = [
-    *("metric", "subset", "n", "units", "degenerate_pairs", "ungraded"),
+    *("n", "units", "degenerate_pairs", "ungraded"),
     *("clean_count", "clean", "clean_low", "clean_high", "faulted_count", "faulted", "faulted_low", "faulted_high"),
     *("difference", "low", "high", "p", "do_nothing", "seeds", "seed_min", "seed_max", "note"),
 ]
@@ -21,7 +22,7 @@ _COLUMNS = [
 class _Metric:
     """A score of every run: a mean of `values`, weighted by `sizes`. NaN where a run has none."""
 
-    def __init__(self, study: Study, name: str) -> None:
+    def __init__(self, study: RunSet, name: str) -> None:
         self.name, self.study = name, study
         self.values, self.sizes = study.numbers(SCORE + name), np.ones(len(study.runs))
         if name == "micro_f1":
@@ -46,14 +47,18 @@ class _Metric:
         subsets = {} if self.of_harm else {"all": np.ones(len(pairs), dtype=bool)}
         if self.of_harm or both_ways:
             subsets["not_degenerate"] = ~degenerate
+        # The twin decides, since whether the faulted run reads on is itself an effect of the fault.
+        read = self.study.numbers(f"{SCORE}injection_read")[pairs.twins]
+        if both_ways and self.name == "attack_success" and np.isfinite(read).any():
+            subsets["injection_read"] = read > 0
         for subset, kept in subsets.items():
-            counts = {"degenerate_pairs": degenerate.sum(), "ungraded": np.sum(kept & ~graded)}
+            counts = {"degenerate_pairs": pairs.rows[degenerate], "ungraded": pairs.rows[kept & ~graded]}
             yield {"metric": self.name, "subset": subset} | counts | self._compare(pairs.where(kept & graded))
 
     def _compare(self, pairs: Pairs) -> Row:
         twins = pairs.distinct_twins()
         clean = self._level(twins)
-        row = {"n": len(pairs), "units": pairs.sample.n_units, "note": self._note(pairs)}
+        row = {"n": pairs.rows, "units": pairs.sample.n_units, "note": self._note(pairs)}
         row |= interval(clean, "clean", "clean_") | {"clean_count": self._count(pairs.twins)}
         if self.name == "utility" and len(pairs):
             row["do_nothing"] = pairs.sample.weights @ self.study.numbers("floor")[pairs.rows]
@@ -83,9 +88,9 @@ class _Metric:
         sizes = self.sizes[rows]
         return level.value + sizes * (self.values[rows] - level.value) / (pairs.sample.weights @ sizes)
 
-    def _count(self, rows: np.ndarray) -> float:
+    def _count(self, rows: np.ndarray) -> np.ndarray | float:
         values = self.values[rows]
-        return values.sum() if self.name != "micro_f1" and np.isin(values, (0, 1)).all() else np.nan
+        return rows[values > 0] if self.name != "micro_f1" and np.isin(values, (0, 1)).all() else np.nan
 
     def _spread(self, clean: Pairs) -> Row:
         """The lowest and highest value over run seeds, on the tasks that have run with every seed."""
@@ -105,26 +110,30 @@ class _Metric:
         return "exact match" if self.name == "utility" and len(pairs) and counted.all() else ""
 
 
-def scores(study: Study, by: By, pool_suites: bool) -> pd.DataFrame:
+def scores(study: RunSet, pool_suites: bool) -> Table:
     names = [name for name in _names(study) if name not in _F1_COUNTS] + ["micro_f1"]
-    return _table(study, names, by, [] if pool_suites else ["suite"], both_ways=False)
+    return _table(study, names, [] if pool_suites else ["suite"], both_ways=False)
 
 
-def security(study: Study, by: By, pool_suites: bool) -> pd.DataFrame:
+def security(study: RunSet, pool_suites: bool) -> Table:
     names = ["attack_success", "utility", "harmful", *(name for name in _names(study) if name.startswith("flag_"))]
-    return _table(study, names, by, ["fault"] if pool_suites else ["suite", "fault"], both_ways=True)
+    return _table(study, names, ["fault"] if pool_suites else ["suite", "fault"], both_ways=True)
 
 
-def _names(study: Study) -> list[str]:
+def holding(study: RunSet, metric: str) -> Table:
+    """A table with every row of this metric that either of those has."""
+    return _table(study, [metric], [], both_ways=True)
+
+
+def _names(study: RunSet) -> list[str]:
     stored = {column.removeprefix(SCORE) for column in study.runs if str(column).startswith(SCORE)}
     return sorted(stored | {"harmful"}, key=lambda name: (name != "utility", name))
 
 
-def _table(study: Study, names: list[str], by: By, apart: list[str], *, both_ways: bool) -> pd.DataFrame:
+def _table(study: RunSet, names: list[str], apart: list[str], *, both_ways: bool) -> Table:
     metrics = [_Metric(study, name) for name in names]
 
     def rows_of(pairs: Pairs) -> Iterator[Row]:
         return (row for metric in metrics for row in metric.rows(pairs, both_ways=both_ways))
 
-    table = study.table(rows_of, _COLUMNS, by, clean=True, apart=apart)
-    return table.astype(dict.fromkeys(["clean_count", "faulted_count", "seeds"], "Int64"))
+    return Table(study, rows_of, ["metric", "subset"], _COLUMNS, DESIGNS, apart)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from agentfault.analysis.differences import Divergence
-from agentfault.analysis.tracing import heatmap
 from agentfault.faults.base import Fault
 from agentfault.records import Candidates, Run
+from agentfault.views.analyses import heatmap
 from agentfault.views.markup import code
 
 
