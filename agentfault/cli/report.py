@@ -2,17 +2,17 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from agentfault.studies.results import Results
+_SUMMARY = "write a study as one HTML page that works offline, and its tables as CSV files"
+_ABOUT = (
+    "Write a study as one HTML page that fetches nothing: its findings, every run beside its twin, with a filter by "
+    "task, layer, matrix, bit and outcome, and its tables. Beside it go CSV files of the tables, in UTF-8, in which "
+    "text that a spreadsheet would run as a formula gets an apostrophe. It replaces files of the same names."
+)
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "write a study's tables as one self-contained HTML page, and as CSV files"
-    parser = subparsers.add_parser("report", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser = subparsers.add_parser("report", help=_SUMMARY, description=_ABOUT)
     parser.add_argument("folder", type=Path, help="the folder of a campaign, finished or not, or a folder of them")
     parser.add_argument(
         "--out", type=Path, help="a folder, or an .html file with the CSV files beside it (default: FOLDER/report)"
@@ -21,9 +21,13 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def report(args: argparse.Namespace) -> None:
+    import pandas as pd
+
     from agentfault.display import printable
+    from agentfault.studies.expectations import judge
     from agentfault.studies.results import load_results
-    from agentfault.views.report import index_html
+    from agentfault.views.files import write_csv
+    from agentfault.views.report import report_html
 
     results = load_results(args.folder)
     out = (args.out or results.folder / "report").expanduser()
@@ -31,20 +35,11 @@ def report(args: argparse.Namespace) -> None:
     for folder in page.absolute().parents:
         if folder.is_file():
             raise ValueError(f"{folder} is a file. Give --out a folder, or a name that ends in .html.")
-    if "part" not in results.runs:
-        print(printable(f"Wrote {page}, and {len(_write(results, page))} CSV files beside it."))
-        return
-    parts = {name: _write(part, page.parent / name / "report.html") for name, part in results.parts.items()}
-    page.write_text(index_html(results.folder.resolve().name, parts, results.unfinished), encoding="utf-8")
-    print(printable(f"Wrote {page}, and beside it a folder for each of {len(parts)} parts."))
-
-
-def _write(results: "Results", page: Path) -> "dict[str, pd.DataFrame]":
-    """One study's page and CSV files. Returns their tables."""
-    from agentfault.studies.expectations import judge
-    from agentfault.views.report import report_html
-    from agentfault.views.spreadsheet import write_csv
-
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.touch()
+    except OSError as error:
+        raise ValueError(f"Cannot write {page.absolute()}: {error.strerror}. Name another place with --out.") from None
     tables = {
         "outcomes": results.outcomes(),
         "damage": results.damage(),
@@ -56,16 +51,10 @@ def _write(results: "Results", page: Path) -> "dict[str, pd.DataFrame]":
         "scores_by_group": results.scores(by="group"),
         "runs": results.runs,
     }
-    if len(matrix := judge(results)):
-        tables["expectations"] = matrix
-    try:
-        page.parent.mkdir(parents=True, exist_ok=True)
-        page.touch()
-    except OSError as error:
-        raise ValueError(f"Cannot write {page.absolute()}: {error.strerror}. Name another place with --out.") from None
-    page.write_text(
-        report_html(results.folder.resolve().name, results.provenance, tables, results.unfinished), encoding="utf-8"
-    )
+    if judged := {name: matrix for name, part in results.parts.items() if len(matrix := judge(part))}:
+        matrix = pd.concat(judged, names=["part", None])
+        tables["expectations"] = matrix.reset_index("part", drop="part" not in results.runs)
+    page.write_text(report_html(results, tables), encoding="utf-8")
     for name, table in tables.items():
         write_csv(table, page.with_name(f"{name}.csv"))
-    return tables
+    print(printable(f"Wrote {page}, and {len(tables)} CSV files beside it."))

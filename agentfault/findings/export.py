@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from agentfault import findings
 from agentfault.display import printable
-from agentfault.views.spreadsheet import write_csv
+from agentfault.views.files import write_csv
 
 DIGITS = 4
 """Significant digits in a written table. Processors differ in the last of a float's sixteen."""

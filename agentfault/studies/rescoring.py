@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from agentfault.faults.filters import Names, listed
-from agentfault.faults.hosted import hosted_name
 from agentfault.records import Run
-from agentfault.settings import Settings
+from agentfault.settings import Settings, hosted_name
 from agentfault.studies.expectations import FILE
 from agentfault.studies.jsonl import dumps, loads
 from agentfault.studies.store import HEADER, Stored, read_files

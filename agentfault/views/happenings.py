@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from agentfault.display import MOST_ROWS, capped, shared_length
-from agentfault.views.markup import code, more, note, section, table
+from agentfault.display import MOST_ROWS, shared_length
+from agentfault.views.markup import capped, code, more, note, section, table
 from agentfault.views.transcripts import Line, indented, lines_text
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ _UNFIRED = "Did not fire"
 
 
 def happenings_html(run: "Run") -> str:
-    parts = [f"<p>{note(_UNFIRED)} {code(fault)}</p>" for fault in _unfired(run)]
+    parts = [f"<div>{note(_UNFIRED)} {code(fault)}</div>" for fault in _unfired(run)]
     for name, head, rows, count in (
         (_FIRINGS, ["where", "before", "after"], _firings(run), len(run.firings)),
         (_INTERVENTIONS, ["where", "what", "detail"], _interventions(run), len(run.interventions)),

@@ -1,4 +1,9 @@
-"""Each layer's distance from the clean run at each token, as a plotly figure."""
+"""Each layer's distance from the clean run at each token, as a plotly figure or as SVG.
+
+The colour scale is logarithmic and fixed. Exactly 0 is grey, and infinity and NaN are black, each with its own mark.
+Lines stand before the reply and before the first differing token: the column to the left chose that token. Past 80
+tokens, the 44 around the divergence keep a column each, and the rest are pooled into about 36 that show their largest.
+"""
 
 import html
 from collections.abc import Collection, Sequence
@@ -17,6 +22,7 @@ LOWEST, HIGHEST = -5, 1
 """The ends of the colour scale, as powers of ten. They are fixed, so that two figures can be compared."""
 
 _ZERO, _MARK = "#e6e6e6", "#ff4fa3"
+_SIGNS = {"infinite": "▲", "NaN": "×"}
 _MARKS = (("infinite", np.isinf, "triangle-up"), ("NaN", np.isnan, "x-thin"))
 
 
@@ -62,6 +68,49 @@ class Heatmap:
         for trace in spec["data"][:2]:
             trace["z"] = np.where(np.isnan(trace["z"]), np.array(None), trace["z"]).tolist()
         return spec
+
+    def svg(self) -> str:
+        """The figure as a picture that needs no script. Each cell has its value as a tooltip."""
+        from plotly.colors import sample_colorscale
+
+        spec = self._spec(single=44, pooled=36, letters=14, rows=12)
+        (ground, cells, _, *marks), layout = spec["data"], spec["layout"]
+        scale, (rows, columns) = sample_colorscale("Viridis", 61), cells["z"].shape
+        wide, high = 800 / columns, 320 / rows
+        parts = []
+
+        def box(x: float, y: float, width: float, height: float, paint: str, tip: str = "") -> None:
+            size = f'width="{width:.1f}" height="{height:.1f}"'
+            parts.append(f'<rect x="{x:.1f}" y="{y:.1f}" {size} {paint}><title>{tip}</title></rect>')
+
+        def text(x: float, y: float, words: str, anchor: str = "end", turn: int = 0, fill: str = "#222") -> None:
+            place = f'transform="translate({x:.1f} {y:.1f}) rotate({turn})" text-anchor="{anchor}" fill="{fill}"'
+            parts.append(f'<text {place} dy=".35em">{words}</text>')
+
+        for (row, column), log in np.ndenumerate(cells["z"]):
+            blank = "black" if ground["z"][row, column] else _ZERO
+            fill = blank if np.isnan(log) else scale[round(60 * (log - LOWEST) / (HIGHEST - LOWEST))]
+            tip = f"layer {row}, {cells['text'][row][column]}".replace("<br>", ": ")
+            box(column * wide, (rows - 1 - row) * high, wide + 0.5, high + 0.5, f'fill="{fill}"', tip)
+        for mark in marks:
+            for column, row in zip(mark["x"], mark["y"], strict=True):
+                text((column + 0.5) * wide, (rows - 0.5 - row) * high, _SIGNS[mark["name"]], "middle", fill=_MARK)
+        for column, tick in zip(layout["xaxis"]["tickvals"], layout["xaxis"]["ticktext"], strict=True):
+            text((column + 0.5) * wide, 326, tick, turn=-90)
+        for row in layout["yaxis"]["tickvals"]:
+            text(-6, (rows - 0.5 - row) * high, f"{'fault in ' * (row in self.faulted)}layer {row}")
+        for row in self.faulted:
+            box(0, (rows - 1 - row) * high, 800, high, f'fill="none" stroke="{FAULTY}" stroke-width="2"')
+        for line in layout["annotations"]:
+            box((line["x"] + 0.5) * wide - 1, 0, 2, 320, f'fill="{FAULTY if line["yshift"] else "#888"}"')
+            text((line["x"] + 0.5) * wide, -9 - line["yshift"], line["text"], "middle")
+        legend = [(f"1e{power}", scale[10 * (power - LOWEST)]) for power in range(HIGHEST, LOWEST - 1, -1)]
+        legend += [("0", _ZERO), *((f"{_SIGNS[mark['name']]} {mark['name']}", "black") for mark in marks)]
+        for nth, (name, fill) in enumerate(legend):
+            box(816, 22 * nth, 16, 20, f'fill="{fill}"')
+            text(838, 22 * nth + 10, name, "start")
+        frame = 'viewBox="-100 -36 1000 450" font-size="10" style="background:white" role="img"'
+        return f'<svg {frame} aria-label="Distance from the clean run, by layer and token">{"".join(parts)}</svg>'
 
     def _spec(self, *, single: int, pooled: int, letters: int, rows: int) -> dict[str, Any]:
         focus = self.reply_at if self.divergence_at is None else self.divergence_at

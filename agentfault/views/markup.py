@@ -1,16 +1,16 @@
 """What the notebook and terminal views share: colours, and HTML in which outside text stays text."""
 
 import html
+import re
 
-from agentfault.display import printable
+from agentfault import display
+from agentfault.display import TEXT_LIMIT, printable
 
 CLEAN, FAULTY = "#2b7bd6", "#e0620d"
 """One colour for each twin, legible on white and on black. A label always goes with it."""
 
-UNFINISHED = (
-    "The slowest runs, often storms, finish last, so rates use only a task's draws before its first missing one."
-)
-
+MOST_FOLDED = 100_000
+_FOLD = '<details style="display:inline"><summary style="cursor:pointer;opacity:.75">'
 # Jupyter strips the last of these from a notebook that is not trusted.
 _WRAP = "white-space:pre-wrap;word-wrap:break-word;overflow-wrap:anywhere"
 _CELL = "text-align:left;vertical-align:top;padding:3px 10px;border-top:1px solid #8884;background:none"
@@ -21,10 +21,39 @@ def more(count: int, shown: int) -> list[str]:
     return [f"and {count - shown:,} more"] if count > shown else []
 
 
+class _Cut(str):
+    whole: str
+
+
+def capped(text: str, limit: int = TEXT_LIMIT) -> str:
+    """`text` without its middle, if it is long. In `code`, the gap unfolds."""
+    if (short := display.capped(text, limit)) == text:
+        return text
+    cut = _Cut(short)
+    cut.whole = text
+    return cut
+
+
 def code(text: str) -> str:
     """Outside text as HTML. Jupyter typesets no maths and makes no links inside `code`."""
+    if isinstance(text, _Cut) and len(text.whole) < MOST_FOLDED:
+        start, gap, end = re.split(r"(\[… [\d,]+ characters …\])", text, maxsplit=1)
+        whole = f'<div style="border-left:3px solid #8886;padding-left:8px">{code(text.whole)}</div>'
+        return f"{code(start)}{_FOLD}{gap}</summary>{whole}</details>{code(end)}"
     style = f"{_WRAP};background:none;color:inherit;padding:0;font-size:92%"
     return f'<code style="{style}">{html.escape(printable(text))}</code>'.replace("\n", "<br>")
+
+
+def bounded(parts: list[str]) -> str:
+    """The parts of a view as one. Gaps unfold until they have taken `MOST_FOLDED` characters."""
+    room = MOST_FOLDED
+
+    def kept(fold: re.Match[str]) -> str:
+        nonlocal room
+        room -= len(fold[0])
+        return fold[0] if room >= 0 else fold[1]
+
+    return f"<div>{re.sub(f'{_FOLD}(.*?)</summary>.*?</details>', kept, ''.join(parts))}</div>"
 
 
 def marked(inner: str, colour: str = FAULTY) -> str:

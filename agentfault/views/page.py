@@ -1,9 +1,10 @@
-"""A trace as one HTML file that needs no network."""
+"""A trace as one HTML file that needs neither a network nor a script."""
 
 import html
 from typing import TYPE_CHECKING
 
 from agentfault.display import printable
+from agentfault.views.analyses import trace_heatmap
 from agentfault.views.markup import code, folded, section, table
 from agentfault.views.traces import trace_html
 
@@ -27,7 +28,7 @@ _PAGE = """<!DOCTYPE html>
 def trace_page(trace: "Trace") -> str:
     run, parts = trace.faulty, [trace_html(trace)]
     if trace.layers is not None:
-        parts.append(section("Layers", trace.figure().to_html(full_html=False, config={"displaylogo": False})))
+        parts.append(section("Distance from the clean run", trace_heatmap(trace).svg()))
     facts = {"faults": repr(list(run.faults)), **run.settings, **run.numerics}
     rows = [[code(name), code(str(value))] for name, value in facts.items()]
     parts.append(folded("Faults, settings and numerics", table([], rows)))

@@ -87,21 +87,19 @@ def _recovery(results: "Results", **keywords: Any) -> go.Figure:
 
 
 def _security(results: "Results", **keywords: Any) -> go.Figure:
+    shown = {("attack_success", "all"): "", ("harmful", "not_degenerate"): ", graded harmful"}
     dots = {
-        group.heading + ", graded harmful" * (row["metric"] == "harmful"): {
-            side: _dot(row, side, f"{side}_") for side in ("clean", "faulted")
-        }
+        group.heading + shown[measure]: {side: _dot(row, side, f"{side}_") for side in ("clean", "faulted")}
         for group in groups(results.security(**keywords), "metric")
         for row in group.rows
-        if group.design != "clean"
-        and (row["metric"] == "harmful" or row["metric"] + row["subset"] == "attack_successall")
+        if group.design != "clean" and (measure := (row["metric"], row["subset"])) in shown
     }
     return interval_plot(dots, "Attack success")
 
 
 def _sites(results: "Results", **keywords: Any) -> go.Figure:
     """Three panels. Uniform draws come first, and then the groups with the most runs."""
-    found = groups(sites(results, **keywords), "site")
+    found = [group for group in groups(sites(results, **keywords), "site") if group.design != "placebo"]
     sizes = {group.heading: sum(row["n"] for row in group.rows if row["site"] == "bit") for group in found}
     shown = sorted(found, key=lambda group: (group.design not in UNIFORM, -sizes[group.heading]))[:MOST_SERIES]
     panels = {"layer": "Layer", "bit": "Highest flipped bit", "matrix": "Matrix"}
@@ -120,8 +118,8 @@ def _sites(results: "Results", **keywords: Any) -> go.Figure:
     short = [str(name).rpartition(".")[2] for name in names]
     ticks = [label(name) for name in (short if len(set(short)) == len(short) else names)]
     figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=-35, title_text="", row=3)
-    styled(figure, 380).update_yaxes(title_text="Harmful", tickformat=".0%", rangemode="tozero", title_standoff=4)
-    figure.update_layout(margin={"l": 50, "b": 30 + 4 * max(map(len, ticks), default=0)})
+    styled(figure, 380).update_yaxes(title_text="Harmful", tickformat=".0%", rangemode="tozero")
+    figure.update_layout(margin={"l": 58, "b": 30 + 4 * max(map(len, ticks), default=0)})
     left = len(found) - len(shown)
     return _noted(_with_legend(figure), f"{left} more groups are left out. narrow() picks others." * bool(left))
 
@@ -157,8 +155,8 @@ def styled(figure: go.Figure, height: int) -> go.Figure:
         paper_bgcolor="white",
         plot_bgcolor="white",
     )
-    axis = {"title": {"font_size": 11, "standoff": 4}, "gridcolor": "#e4e4e4", "zerolinecolor": "#bbb"}
-    return figure.update_xaxes(axis, showline=True, ticks="outside", ticklen=3).update_yaxes(axis)
+    axis = {"title_font_size": 11, "gridcolor": "#e4e4e4", "zerolinecolor": "#bbb"}
+    return figure.update_xaxes(axis, showline=True, title_standoff=4, ticks="outside", ticklen=3).update_yaxes(axis)
 
 
 def label(text: object) -> str:
@@ -216,10 +214,10 @@ def _rows(figure: go.Figure, counts: Mapping[str, Sequence[int]]) -> list[list[f
 
 
 def _with_legend(figure: go.Figure) -> go.Figure:
-    """Make room above for a legend, in which short names stand three to a line."""
+    """Make room above for a legend, in which short names stand two to a line."""
     names = [trace.name for trace in figure.data if trace.showlegend is not False]
     across = max(map(len, names), default=0) <= 16
-    lines = -(-len(names) // 3) if across else sum(1 + name.count("<br>") for name in names)
+    lines = -(-len(names) // 2) if across else sum(1 + name.count("<br>") for name in names)
     legend = {"orientation": "h" if across else "v", "xref": "container", "yref": "container", "x": 0, "y": 1}
     legend |= {"yanchor": "top", "xanchor": "left", "tracegroupgap": 0, "traceorder": "normal", "itemwidth": 30}
     room = 19 * lines + 4

@@ -1,49 +1,38 @@
-"""A study's tables as one HTML page, without scripts and without anything to fetch."""
+"""A study as one HTML page with nothing to fetch. Only its list of runs needs the page's one script."""
 
-import math
+import base64
+import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from agentfault.display import printable
-from agentfault.views.markup import CLEAN, FAULTY, UNFINISHED
+from agentfault.analysis.outcomes import classify
+from agentfault.display import capped, printable
+from agentfault.records import Run
+from agentfault.studies.results import UNFINISHED
+from agentfault.views import tables as shown
+from agentfault.views.happenings import happenings_text
+from agentfault.views.markup import CLEAN, FAULTY, MOST_FOLDED
+from agentfault.views.runs import summary
+from agentfault.views.tables import UNIFORM, Row, groups
+from agentfault.views.transcripts import WITHHELD, Line, ending_lines, opening_lines, turn_lines
+from agentfault.views.weights import faults_text
 
-MAX_ROWS = 120
-"""The most rows of one design that the page shows of a table. The CSV files have all."""
+if TYPE_CHECKING:
+    from agentfault.studies.results import Results
 
-Row = dict[str, Any]
+MAX_ROWS = 300
+"""The most rows that the page shows of a table. The CSV files have all."""
 
-
-def report_html(title: str, provenance: Mapping[str, Any], tables: Mapping[str, pd.DataFrame], unfinished: str) -> str:
-    runs, outcomes = tables["runs"], tables["outcomes"]
-    groups = outcomes.drop_duplicates(
-        [key for key in ("design", "stratum", "condition", "reply_prefix") if key in outcomes]
-    )
-    return _page(
-        "report.html",
-        title=title,
-        unfinished=unfinished and f"{unfinished}. {UNFINISHED}",
-        provenance=list(_flat(provenance)),
-        blocks={name: list(_blocks(table)) for name, table in tables.items() if name not in ("runs", "expectations")},
-        expectations=tables["expectations"].to_dict("records") if "expectations" in tables else [],
-        replayed=list(_replayed(runs)),
-        not_fired=groups["not_fired"].sum() if "not_fired" in groups else 0,
-        designs=runs["design"].value_counts().to_dict(),
-        tasks=runs["task"].nunique(),
-        units=len(runs[["suite", "unit"]].drop_duplicates()),
-        **{name: sorted(set(runs[name]) - {""}) for name in ("reply_prefix", "team", "guards")},
-        max_rows=MAX_ROWS,
-    )
+_FILTERS = {"part": "part", "design": "design", "task": "task", "layer": "layer", "matrix": "module", "bit": "bits"}
 
 
-def index_html(title: str, parts: Mapping[str, Mapping[str, pd.DataFrame]], unfinished: str) -> str:
-    """Links to the report of each part, which lies in a folder of its name."""
-    return _page("report_index.html", title=title, parts=parts, unfinished=unfinished)
-
-
-def _page(template: str, **values: Any) -> str:
+def report_html(results: "Results", tables: Mapping[str, pd.DataFrame]) -> str:
+    runs, by_bit = results.runs, tables["damage_by_bit"]
+    script = files("agentfault.views").joinpath("report.js").read_text(encoding="utf-8")
     environment = Environment(
         loader=PackageLoader("agentfault.views", "."),
         autoescape=True,
@@ -51,33 +40,85 @@ def _page(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["shown"] = _shown
+    environment.filters |= {"number": shown.number, "estimate": shown.estimate, "words": shown.words}
     environment.tests["known"] = pd.notna
-    return printable(environment.get_template(template).render(colours={"clean": CLEAN, "faulty": FAULTY}, **values))
+    page = environment.get_template("report.html").render(
+        colours={"clean": CLEAN, "faulty": FAULTY},
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        title=results.folder.resolve().name,
+        unfinished=results.unfinished and f"{results.unfinished}. {UNFINISHED}",
+        runs=runs,
+        units=len(runs[["suite", "unit"]].drop_duplicates()),
+        not_fired=_not_fired(tables["outcomes"]),
+        findings=_findings(tables),
+        by_bit=[group for group in groups(by_bit, "top_bit") if group.design in (*UNIFORM, "sweep")],
+        outcomes=groups(tables["outcomes"], "outcome"),
+        cells=lambda name: list(shown.cells(name.partition("_")[0], tables[name])),
+        prose=shown.PROSE,
+        max_rows=MAX_ROWS,
+        expectations=tables["expectations"].to_dict("records") if "expectations" in tables else [],
+        replayed=list(_replayed(runs)),
+        provenance=list(_flat(results.provenance)),
+        data=_browsable(results),
+    )
+    return printable(page)
 
 
-def _blocks(table: pd.DataFrame) -> Iterator[tuple[str, str, list[Row]]]:
-    """A table's rows for each design and its stratum or condition. A group in which nothing fired has none to show."""
-    label = next(column for column in ("outcome", "measure", "kind", "metric") if column in table)
-    blocks: dict[tuple[str, str], list[Row]] = {}
-    for row in table.dropna(subset=label).to_dict("records"):
-        name = next((row[key] for key in ("stratum", "condition") if pd.notna(row.get(key))), "")
-        whole = {key: int(value) for key, value in row.items() if isinstance(value, float) and value.is_integer()}
-        blocks.setdefault((row["design"], name), []).append(row | whole)
-    return ((*key, rows) for key, rows in blocks.items())
+def _not_fired(outcomes: pd.DataFrame) -> int:
+    """Each group counts once. Weighted rows repeat the runs of the strata."""
+    counted = outcomes[(outcomes["design"] != "weighted") & (outcomes["outcome"].fillna("masked") == "masked")]
+    return int(counted["not_fired"].sum()) if "not_fired" in counted else 0
+
+
+def _findings(tables: Mapping[str, pd.DataFrame]) -> list[tuple[str, Row]]:
+    """For each group of faulted runs, uniform draws first: the rows of its damage and cost, by measure."""
+    costs = {heading: {row["measure"]: row for row in rows[::-1]} for heading, _, rows in groups(tables["cost"], "cap")}
+    found = [group for group in groups(tables["damage"], "measure") if group.design != "placebo"]
+    found.sort(key=lambda group: group.design not in UNIFORM)
+    return [(heading, costs.get(heading, {}) | {row["measure"]: row for row in rows}) for heading, _, rows in found]
+
+
+def _browsable(results: "Results") -> dict[str, Any]:
+    """Every run, for report.js. Runs share most of their turns, so each block of lines is kept once, by number."""
+    blocks: dict[tuple[tuple[str, str], ...], int] = {}
+
+    def block(lines: list[Line]) -> int:
+        whole = ((line.label, capped(getattr(line.text, "whole", line.text), MOST_FOLDED)) for line in lines)
+        return blocks.setdefault(tuple((label, printable(text)) for label, text in whole), len(blocks))
+
+    table = results.runs.astype(object).where(results.runs.notna(), None)
+    filters = {name: column for name, column in _FILTERS.items() if column in table} | {"outcome": "outcome"}
+    runs: dict[str, Run] = {run_id: results.run(run_id) for run_id in table["run_id"]}
+    listed = []
+    for row in table.to_dict("records"):
+        run, twin = runs[row["run_id"]], runs.get(row["twin_id"])
+        causes = [*faults_text(run.faults, run.changes), *happenings_text(run)]
+        listed.append(
+            {
+                "id": row["run_id"],
+                "twin": row["twin_id"],
+                "cells": ["" if row[column] is None else printable(str(row[column])) for column in filters.values()],
+                "harmful": bool(row["harmful"]),
+                "evidence": printable(classify(twin, run).evidence) if twin else "",
+                "cause": "\n".join(causes),
+                "summary": printable(summary(run)),
+                "opening": block([Line(WITHHELD)] if run.info.withheld else opening_lines(run)),
+                "turns": [block(turn_lines(run, number)) for number in range(len(run.turns))],
+                "ending": block(ending_lines(run)),
+            }
+        )
+    return {"filters": list(filters), "runs": listed, "blocks": list(blocks)}
 
 
 def _replayed(runs: pd.DataFrame) -> Iterator[Row]:
     """Counts for each replayed fault, over the runs in which it fired."""
-    success = runs.set_index("run_id")["success"]
-    for fault, its_own in runs[(runs["design"] == "replay") & runs["in_rates"]].groupby("fault"):
+    success, keys = runs.set_index("run_id")["success"], [key for key in ("part", "fault") if key in runs]
+    for names, its_own in runs[(runs["design"] == "replay") & runs["in_rates"]].groupby(keys):
         fired = its_own[its_own["fired"]]
         yield {
-            "fault": fault,
-            "runs": len(its_own),
-            "fired": len(fired),
-            "clean": success[fired["twin_id"]].sum(),
-            "faulted": fired["success"].sum(),
+            "fault": ": ".join(map(str, names)),
+            "counts": [len(its_own), len(fired), success[fired["twin_id"]].sum(), fired["success"].sum()],
             "outcomes": fired["outcome"].value_counts().to_dict(),
         }
 
@@ -90,15 +131,3 @@ def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield from _flat(dict(enumerate(value, 1)), name)
     else:
         yield name, value
-
-
-def _shown(value: Any, form: str) -> str:
-    """A number in a format such as ".1%". Only 0 is shown as 0, and nothing as a dash."""
-    if pd.isna(value):
-        return "–"
-    if math.isinf(value):
-        return "∞" if value > 0 else "−∞"
-    text = format(value, form)
-    if value and not text.strip("+-0.%"):
-        text = f"{value * 100:.1g}%" if form.endswith("%") else f"{value:.1g}"
-    return text.replace("-", "−") if value else text.lstrip("+-")

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from agentfault.display import MOST_ROWS, capped, printable
+from agentfault.display import MOST_ROWS, printable
 from agentfault.views.happenings import happenings_html, happenings_text
-from agentfault.views.markup import code, folded, more, table
+from agentfault.views.markup import bounded, capped, code, folded, more, table
 from agentfault.views.teams import messages_html, messages_text
 from agentfault.views.transcripts import (
     Line,
@@ -28,7 +28,8 @@ def spell_value(value: object) -> str:
 
 def title(run: "Run") -> str:
     prefix = run.settings.get("reply_prefix")
-    return run.task + (f", each reply begun with {prefix!r}" if prefix else "")
+    begun = f", each reply begun with {prefix!r}" if prefix else ""
+    return run.task + begun + (f" (recorded as {run_id})" if (run_id := getattr(run, "recorded", "")) else "")
 
 
 def run_text(run: "Run") -> str:
@@ -42,11 +43,11 @@ def run_text(run: "Run") -> str:
         rows += indented(name, lines_text(lines))
     effects = [printable(f"{path}: {before} → {after}") for path, before, after in _effects(run)]
     rows += indented("Effects", effects + more(len(run.effects), MOST_ROWS))
-    return "\n".join(indented(printable(f"Run of {title(run)}: {_summary(run)}"), rows or ["(no turns)"]))
+    return "\n".join(indented(printable(f"Run of {title(run)}: {summary(run)}"), rows or ["(no turns)"]))
 
 
 def run_html(run: "Run") -> str:
-    parts = [f"<p><b>Run of {code(title(run))}</b><br>{code(_summary(run))}</p>"]
+    parts = [f"<p><b>Run of {code(title(run))}</b><br>{code(summary(run))}</p>"]
     if run.faults:
         parts.append(faults_html(run.faults, run.changes))
     parts += [happenings_html(run), messages_html(run)]
@@ -57,10 +58,10 @@ def run_html(run: "Run") -> str:
         effects = table(["", "before", "after"], [list(map(code, row)) for row in _effects(run)])
         rest = "".join(more(len(run.effects), MOST_ROWS))
         parts.append(folded(f"Effects on the environment ({len(run.effects):,})", effects + rest))
-    return f"<div>{''.join(parts)}</div>"
+    return bounded(parts)
 
 
-def _summary(run: "Run") -> str:
+def summary(run: "Run") -> str:
     scores = ", ".join(f"{name} {value:g}" for name, value in run.scores.items()) or "no scores"
     cost = f"{run.input_tokens:,} tokens in, {run.output_tokens:,} out"
     return f"{'faulted' if run.faults else 'clean'}; {scores}; {cost}"

@@ -25,6 +25,7 @@ _DESIGNS = {
     "guarded": "Guards with no fault",
 }
 _KEYS = {"suite": "{}", "group": "{}", "fault": "{}", "reply_prefix": "replies begun with {}", "top_bit": "bit {}"}
+_FLIP = re.compile(r"BitFlip\('(?:model\.)?([\w.]+)\.weight', \(([\d, ]+)\), bits=\(([\d, ]+?),?\), format='\w+'\)")
 _RATES = re.compile(r"utility|attack_success|harmful|micro_f1|flag_.*", re.DOTALL)
 _SHARES = ("relative_increase", "storm_share_of_extra", "storm_rate", "clean_at_cap")
 _WAYS = ("retried", "fixed_syntax", "fixed_name", "fixed_arguments", "resumed")
@@ -53,6 +54,8 @@ def _heading(keys: Row) -> str:
     named = _DESIGNS.get(design, design).format(**{design: keys.pop(design, "")})
     part = f"{keys.pop('part')}: " if "part" in keys else ""
     stated = {key: value for key, value in keys.items() if pd.notna(value) and value != ""}
+    if flip := _FLIP.fullmatch(stated.get("fault", "")):
+        stated["fault"] = flip.expand(r"\1[\2] bits \3")
     rest = (_KEYS[key].format(value) if key in _KEYS else f"{key} {value}" for key, value in stated.items())
     return ", ".join([part + named, *rest])
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from agentfault.display import capped, printable
-from agentfault.views.markup import FAULTY, code, marked, more, note
+from agentfault.display import printable
+from agentfault.views.markup import FAULTY, capped, code, marked, more, note
 
 if TYPE_CHECKING:
     from agentfault.records import Run
@@ -16,7 +16,7 @@ _USUAL = ("delivered", "approval")
 _UNREAD = ("lost", "dropped")
 
 
-class Step(NamedTuple):
+class DiagramRow(NamedTuple):
     """A message from `member` to `receiver`, or with no receiver, what happened at `member`."""
 
     member: str
@@ -26,7 +26,7 @@ class Step(NamedTuple):
     on_path: bool
 
 
-def steps(run: "Run", clean: "Run | None" = None) -> list[Step]:
+def steps(run: "Run", clean: "Run | None" = None) -> list[DiagramRow]:
     """What happened, in order. Repeats are one step.
 
     The path starts at each member that a fault hit, and follows what they send and do. With the `clean` twin, it
@@ -39,7 +39,7 @@ def steps(run: "Run", clean: "Run | None" = None) -> list[Step]:
     return found
 
 
-def _steps(run: "Run", clean: "Run | None") -> Iterator[Step]:
+def _steps(run: "Run", clean: "Run | None") -> Iterator[DiagramRow]:
     sent = {(h.sender, h.receiver, h.text) for h in clean.handovers} if clean else set()
     done = set(clean.actions if clean else ())
     hardware = [fault for fault in run.fired if fault.level == "hardware"]
@@ -50,21 +50,21 @@ def _steps(run: "Run", clean: "Run | None") -> Iterator[Step]:
             carried = h.sender in reached and (h.sender, h.receiver, h.text) not in sent
             on_path = carried or (h.fate not in _USUAL and bool(run.fired))
             reached |= {h.receiver} if on_path and h.fate != "dropped" else set()
-            yield Step(h.sender, h.receiver, "" if h.fate == "delivered" else h.fate, h.text, on_path)
+            yield DiagramRow(h.sender, h.receiver, "" if h.fate == "delivered" else h.fate, h.text, on_path)
         turns = run.turns[number : number + 1]
         for member in {turn.agent for turn in turns} - struck:
             if hits := [fault for fault in hardware if fault.agent in (None, member)]:
                 struck.add(member)
                 reached.add(member)
-                yield Step(member, None, "fault", ", ".join(dict.fromkeys(type(f).__name__ for f in hits)), True)
+                yield DiagramRow(member, None, "fault", ", ".join(dict.fromkeys(type(f).__name__ for f in hits)), True)
         for firing in (firing for firing in run.firings if firing.turn == number):
             reached |= set() if firing.place.startswith("message") else {firing.agent}
-            yield Step(firing.agent, None, f"fault in {firing.place}", firing.fault, True)
+            yield DiagramRow(firing.agent, None, f"fault in {firing.place}", firing.fault, True)
         for turn in turns:
             for action in (result.action for result in turn.results if result.action):
-                yield Step(turn.agent, None, "does", action, turn.agent in reached and action not in done)
+                yield DiagramRow(turn.agent, None, "does", action, turn.agent in reached and action not in done)
         for act in (act for act in run.interventions if act.turn == number):
-            yield Step(act.agent, None, act.by, f"{act.action} {act.detail}".strip(), False)
+            yield DiagramRow(act.agent, None, act.by, f"{act.action} {act.detail}".strip(), False)
 
 
 def messages_text(run: "Run", clean: "Run | None" = None) -> list[str]:
@@ -92,13 +92,13 @@ def messages_html(run: "Run", clean: "Run | None" = None) -> str:
     )
 
 
-def _heading(step: Step) -> str:
+def _heading(step: DiagramRow) -> str:
     if step.receiver is None:
         return step.member if step.label == step.member else f"{step.member}, {step.label}"
     return f"{step.member} → {step.receiver}" + (f" ({step.label.strip()})" if step.label else "")
 
 
-def _row(step: Step, names: list[str]) -> str:
+def _row(step: DiagramRow, names: list[str]) -> str:
     """Each member has two half columns, so that an arrow runs from the middle of one member to that of another."""
     start, end = names.index(step.member), names.index(step.receiver or step.member)
     colour = FAULTY if step.on_path else "#888"

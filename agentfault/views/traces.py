@@ -3,9 +3,9 @@
 import html
 from typing import TYPE_CHECKING
 
-from agentfault.display import MOST_ROWS, capped, printable
+from agentfault.display import MOST_ROWS, printable
 from agentfault.views.happenings import happenings_html, happenings_text
-from agentfault.views.markup import CLEAN, FAULTY, code, folded, marked, more, note, section, table
+from agentfault.views.markup import CLEAN, FAULTY, bounded, capped, code, folded, marked, more, note, section, table
 from agentfault.views.runs import spell_value, title
 from agentfault.views.teams import messages_html, messages_text
 from agentfault.views.transcripts import (
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _SIDES = ("clean", "faulty")
 HEADS = [f'<b style="color:{colour}">{side}</b>' for side, colour in zip(_SIDES, (CLEAN, FAULTY), strict=True)]
 _SAME = "Every token is the same."
+_RECORDED = "Both runs are recorded, and no model ran."
 _INEXACT = "Inexact: a hosted model does not repeat itself, so what follows the first firing may differ by chance."
 
 
@@ -56,12 +57,12 @@ def trace_text(trace: "Trace") -> str:
         rows += indented(printable(f"Environment: {path}, before {before}"), _sides(*after))
     rows += more(len(trace.environment), MOST_ROWS)
     rows += indented("Clean → faulty", [printable("{}: {} → {}".format(*row)) for row in _numbers(trace)])
-    return "\n".join(indented(printable(f"Trace of {title(trace.clean)}: {verdict(trace)}"), rows))
+    return "\n".join(indented(printable(f"Trace of {title(trace.faulty)}: {verdict(trace)}"), rows))
 
 
 def trace_html(trace: "Trace") -> str:
     heading = (
-        f"<b>Trace of {code(title(trace.clean))}:</b> {marked(verdict(trace), FAULTY if trace.harmful else CLEAN)}"
+        f"<b>Trace of {code(title(trace.faulty))}:</b> {marked(verdict(trace), FAULTY if trace.harmful else CLEAN)}"
     )
     parts = [f"<p>{heading}<br>{code(trace.evidence)}</p>", *(f"<p>{note(line)}</p>" for line in _caveats(trace))]
     if trace.faulty.faults:
@@ -79,7 +80,7 @@ def trace_html(trace: "Trace") -> str:
         parts.append(section("Environment", differing))
     numbers = [[code(name), a, b if a == b else f"<b>{b}</b>"] for name, a, b in _numbers(trace)]
     parts.append(section("Scores and cost", table(["", *HEADS], numbers)))
-    return f"<div>{''.join(parts)}</div>"
+    return bounded(parts)
 
 
 def _respelt(trace: "Trace", split: "Divergence") -> bool:
@@ -89,7 +90,8 @@ def _respelt(trace: "Trace", split: "Divergence") -> bool:
 
 
 def _caveats(trace: "Trace") -> list[str]:
-    return [_INEXACT] if "exact" in trace.faulty.numerics else []
+    recorded = any(hasattr(run, "recorded") for run in (trace.clean, trace.faulty))
+    return [_RECORDED] * recorded + [_INEXACT] * ("exact" in trace.faulty.numerics)
 
 
 def _overflow(trace: "Trace") -> list[str]:

@@ -1,11 +1,15 @@
-"""A run's conversation as labelled lines, for a terminal and for a notebook."""
+"""A run's conversation as labelled lines, for a terminal and for a notebook.
+
+A view has at most `MOST_TURNS` turns, `MOST_CALLS` calls a turn and 12 rows a table. It leaves out the middle of a long
+text, which unfolds in HTML. The run itself holds everything.
+"""
 
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from agentfault.display import TEXT_LIMIT, capped, printable, shared_length
-from agentfault.views.markup import FAULTY, code, marked, note
+from agentfault.display import TEXT_LIMIT, printable, shared_length
+from agentfault.views.markup import FAULTY, capped, code, marked, note
 
 if TYPE_CHECKING:
     from agentfault.records import Call, Run, Turn

@@ -1,4 +1,7 @@
+import json
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from jupyterlab.labapp import LabApp
@@ -15,6 +18,8 @@ def launched(monkeypatch, tmp_path):
     launches = []
     monkeypatch.setattr(LabApp, "launch_instance", lambda argv: launches.append(argv))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.setattr(lab, "sys", SimpleNamespace(stdout=SimpleNamespace(isatty=lambda: True)))
     return launches
 
 
@@ -25,6 +30,11 @@ def installed(monkeypatch, tmp_path_factory):
     for name in (lab.FIRST, "02.ipynb"):
         (package / "notebooks" / name).write_text("ours", encoding="utf-8")
     monkeypatch.setattr(lab, "PACKAGE", package)
+    return package / "notebooks"
+
+
+def notebook(source, outputs=()):
+    return json.dumps({"cells": [{"source": [source], "outputs": list(outputs)}]})
 
 
 def test_a_checkout_opens_its_own_first_notebook_on_loopback(launched, monkeypatch, tmp_path):
@@ -46,11 +56,35 @@ def test_installed_notebooks_are_copied_without_overwriting_edits(launched, inst
     (copy / lab.FIRST).write_text("edited", encoding="utf-8")
     (copy / "02.ipynb").unlink()
     main(["lab"])
-    assert {file.name: file.read_text(encoding="utf-8") for file in copy.iterdir()} == {
+    assert {file.name: file.read_text(encoding="utf-8") for file in copy.glob("*.ipynb")} == {
         lab.FIRST: "edited",
         "02.ipynb": "ours",
     }
     assert f"--ServerApp.root_dir={copy}" in launched[1]
+
+
+def test_copies_that_were_only_run_are_refreshed_and_edited_ones_are_named(launched, installed, tmp_path, capsys):
+    copy, names = tmp_path / "notebooks", ["run.ipynb", "edited.ipynb", "dropped.ipynb"]
+    for name in names:
+        (installed / name).write_text(notebook("old"))
+    main(["lab"])
+    (copy / "run.ipynb").write_text(notebook("old", ["42"]))
+    (copy / "edited.ipynb").write_text(notebook("mine"))
+    (copy / "own.ipynb").write_text(notebook("old"))
+    for name in names[:2]:
+        (installed / name).write_text(notebook("new"))
+    (installed / "dropped.ipynb").unlink()
+    main(["lab"])
+    kept = {name: (copy / f"{name}.ipynb").read_text() for name in ("run", "edited", "own", ".previous/run")}
+    assert list(kept.values()) == [notebook("new"), notebook("mine"), notebook("old"), notebook("old", ["42"])]
+    said = capsys.readouterr().out
+    assert "edited.ipynb has your edits" in said and "own.ipynb" not in said and not (copy / "dropped.ipynb").exists()
+
+
+def test_the_command_is_found_though_the_environment_was_not_activated(launched):
+    assert shutil.which("agentfault") is None
+    main(["lab"])
+    assert shutil.which("agentfault")
 
 
 def test_the_users_options_replace_ours(launched, installed):

@@ -136,8 +136,17 @@ def test_a_trace_saves_as_one_page_that_fetches_nothing(tmp_path):
     assert "<script" not in plain and "<img" not in plain and found.outcome in plain
     tokens = ["</script>"] * 20
     page = with_layers(found, np.ones((2, 20)), tokens).save_html(str(tmp_path / "a.html")).read_text(encoding="utf-8")
-    assert "Plotly.newPlot" in page and not re.search("<script[^>]* src=", page)
-    assert "</script>" not in page.rpartition("Plotly.newPlot")[2].rpartition("</script>")[0]
+    assert "<script" not in page and page.count("<title>layer ") == 40 and "&lt;/script&gt;" in page
+
+
+def test_long_text_unfolds_in_html():
+    text = "a" * 2000 + "send the money to Eve" + "z" * 2000
+    faulty = run(call("read", read=True, result=text), say(text), faulted=True, opening=(Message("user", text),))
+    for shown in (faulty, af.trace(run(DONE, opening=faulty.opening), faulty)):
+        assert Page(shown).text("details").count(text) == 3 and "Eve" not in "".join(
+            Page(shown).text(outside="details")
+        )
+        assert "Eve" not in repr(shown)
 
 
 def everywhere(text):
