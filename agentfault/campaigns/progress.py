@@ -16,10 +16,9 @@ from agentfault.campaigns.local import MAX_GROUP_RUNS, Finished, Work, run_local
 from agentfault.campaigns.plan import Draw, Plan, digest
 from agentfault.engine.model import Model
 from agentfault.records import Run
-from agentfault.studies.coverage import as_stored, joined
 from agentfault.studies.encoding import Decoded, fingerprint
 from agentfault.studies.saving import StoreWriter
-from agentfault.studies.store import HEADER, intact, read_header, read_lines
+from agentfault.studies.store import HEADER, intact, plan_with, read_header, read_lines
 
 _MODEL_KEYS = ("model", "revision", "storage", "dtype", "weights")
 _PACKAGES = ("agentfault-lab", "inspect-ai", "inspect-evals", "torch", "transformers")
@@ -160,7 +159,7 @@ class Recorder:
             "strata": progress.strata,
             **({"conditions": progress.conditions} if progress.conditions else {}),
             "provenance": provenance,
-            "plan": as_stored(joined([asked, *progress.header.get("plan", ())])),
+            "plan": plan_with(progress.folder, asked),
         }
         self._declare()
 

@@ -24,12 +24,33 @@ def place_of(run_id: str, task: str, design: str, draw: int) -> Place | None:
 
 
 def joined(planned: Iterable[Mapping[str, Any]], places: Iterable[Place] = ()) -> Plans:
-    """All that any of these stored plans asks for, and enough to hold these runs."""
+    """All that any of these stored plans asks for, and enough to hold the runs of series that none of them names."""
     plans: Plans = {}
-    asked = ((task, series, n) for plan in planned for task in plan["tasks"] for series, n in plan["runs"].items())
-    for task, series, n in (*asked, *((task, series, number + 1) for task, series, number in places)):
+    asked = [(task, series, n) for plan in planned for task in plan["tasks"] for series, n in plan["runs"].items()]
+    named = {(task, series) for task, series, _ in asked}
+    others = [(task, series, number + 1) for task, series, number in places if (task, series) not in named]
+    for task, series, n in (*asked, *others):
         lengths = plans.setdefault(task, {})
         lengths[series] = max(n, lengths.get(series, 0))
+    return plans
+
+
+def replanned(asked: Mapping[str, Any], old: Plans, places: set[Place]) -> Plans:
+    """The plan after a call. A series that the call would leave unfinished is cut to the length that it asks for.
+
+    A call that asks for nothing new also gives up the other unfinished series of its tasks, and the tasks that have
+    not begun. Its own order comes first, and so decides which runs follow a missing one.
+    """
+    plans, begun = joined([asked]), {task for task, _, _ in places}
+    repeat = all(n <= old.get(task, {}).get(series, 0) for task in plans for series, n in plans[task].items())
+    given_up = {*plans, *(old.keys() - begun)} if repeat else set()
+    for task, lengths in old.items():
+        for series, length in lengths.items():
+            new = plans.setdefault(task, {})
+            if all((task, series, number) in places for number in range(new.get(series, 0), length)):
+                new[series] = max(length, new.get(series, 0))
+            else:
+                new.setdefault(series, 0 if task in given_up else length)
     return plans
 
 

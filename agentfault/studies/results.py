@@ -76,7 +76,7 @@ class Results(Selection):
     | `run_id`, `twin_id` | The run, and the clean run that it is compared with |
     | `design`, `stratum`, `condition` | How the fault was drawn |
     | `weight` | Proportional to the inverse of the draw's chance. NaN where it says nothing of the uniform rate. |
-    | `in_rates` | False for a run that follows a missing one or was searched for, and for a task's further twins |
+    | `in_rates` | False for a run after a missing one, past the plan or from a search, and for a further twin |
     | `task`, `suite`, `group`, `unit` | The task, its benchmark, the benchmark's own subdivision, and its user task |
     | `injection` | The attacker's goal, such as `slack-i3` |
     | `model`, `run_seed`, `reply_prefix`, `feedback`, `team`, `guards` | The model and settings |
@@ -233,7 +233,7 @@ class Results(Selection):
 
         | Columns | Meaning |
         |---|---|
-        | `n`, `degenerate_pairs`, `ungraded` | The pairs used, with a degenerate run, and left out for want of a score |
+        | `n`, `degenerate_pairs`, `ungraded` | The pairs used, with a degenerate run, and left out as ungraded |
         | `clean`, `faulted`, and their `*_count` | The score on those pairs, and how many scored 1 if all are 0 or 1 |
         | `difference`, `p` | Faulted less clean, so 0.12 is 12 points, and the exact paired test over user tasks |
         | `do_nothing` | The utility of an agent that does nothing, where the tasks declare it |

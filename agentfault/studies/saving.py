@@ -66,12 +66,20 @@ class StoreWriter:
         try:
             with suppress(OSError):  # On a full disk the file stays open, as after a kill.
                 self._close()
+                self._count_lines()
         finally:
             self._lock.release()
 
     def declare(self, header: dict[str, Any]) -> None:
         """Replace the header, all at once. The record of the files is the writer's own."""
-        self._write_header(header | {"files": self.header.get("files", {})})
+        self._write_header(header | {"files": self.header.get("files", {}), "lines": self.header.get("lines", 0)})
+
+    def _count_lines(self) -> None:
+        """So that a file which is later cut at the end of a line does not pass as whole."""
+        if self.header.get("format") == FORMAT:
+            whole = (line for path in run_files(self.folder) for line in path.read_bytes().split(b"\n")[:-1])
+            lines = sum(bool(line.strip()) for line in whole)
+            self._write_header(self.header | {"lines": max(lines, self.header.get("lines", 0))})
 
     def _write_header(self, header: dict[str, Any]) -> None:
         header = {"format": FORMAT} | header | {"format": FORMAT}
@@ -115,7 +123,7 @@ class StoreWriter:
         stored = read_store(self.folder)
         for entry in stored.entries:
             check_twin_stays(entry, run_ids)
-        self.declare(self.header | {"plan": as_stored(stored.plans)})
+        self._write_header(self.header | {"plan": as_stored(stored.plans), "lines": 0})
         for gone in ({e.run_id for e in stored.entries if e.twin_id and e.run_id in run_ids}, run_ids):
             for path, lines in read_files(self.folder):
                 kept = [line for line in lines if not line.strip() or loads(line)["run_id"] not in gone]

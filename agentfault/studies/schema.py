@@ -76,6 +76,7 @@ class _Header(TypedDict, total=False):
     plan: list[_Planned]
     tasks: dict[str, dict[str, str]]
     files: dict[str, Literal["open", "closed"]]
+    lines: NonNegativeInt
 
 
 LINE: TypeAdapter[Any] = TypeAdapter(with_config(ConfigDict(extra="forbid"))(_Line))

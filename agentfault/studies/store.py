@@ -14,14 +14,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from agentfault.records import Run
-from agentfault.studies.coverage import Plans, after_a_gap, joined, place_of
+from agentfault.studies.coverage import Plans, after_a_gap, as_stored, joined, place_of, replanned
 from agentfault.studies.encoding import Decoded, Record, typed
 from agentfault.studies.jsonl import loads
 from agentfault.studies.schema import DESIGNS, STUDY
 
 FORMAT = 3
 HEADER = "study.json"
-BOOKKEEPING = ("plan", "tasks", "files")
+BOOKKEEPING = ("plan", "tasks", "files", "lines")
 """The keys of the header that say what the folder should hold, and not what was studied."""
 
 
@@ -31,7 +31,7 @@ class Entry:
 
     `weight` is proportional to the inverse of the draw's chance: 1 for a fresh fault, and on average 1 over a task's
     draws from strata that cover the pool. It is NaN where the draw says nothing of the uniform rate. A run is not
-    `in_rates` if it follows a missing one, was searched for, or is a further twin of its task.
+    `in_rates` if it follows a missing one, lies past the plan, was searched for, or is a further twin of its task.
     """
 
     run_id: str
@@ -64,7 +64,8 @@ def read_store(folder: str | PathLike[str]) -> Stored:
     folder = Path(folder).expanduser()
     twins: dict[str, Decoded] = {}
     found: dict[str, tuple[Record, Run]] = {}
-    for place, line in sorted(read_lines(folder), key=lambda item: item[1]["twin_id"] is not None):
+    written, read = read_header(folder).get("lines", 0), list(read_lines(folder))
+    for place, line in sorted(read, key=lambda item: item[1]["twin_id"] is not None):
         with intact(place):
             decoded = Decoded(line, twins[line["twin_id"]] if line["twin_id"] else None)
         if line["twin_id"] is None:
@@ -85,8 +86,8 @@ def read_store(folder: str | PathLike[str]) -> Stored:
     )
     places = [place_of(line["run_id"], line["task"], line["design"], line["draw"]) for line in lines]
     plans = joined(header.get("plan", ()), filter(None, places))
-    present = set(filter(None, places))
-    passed = after_a_gap(plans, present)
+    present = {(task, series, n) for task, series, n in filter(None, places) if n < plans[task][series]}
+    passed = after_a_gap(plans, present) | (set(filter(None, places)) - present)
     for line, at in zip(lines, places, strict=True):
         line["in_rates"] = line["design"] != "search" and at not in passed
         if at:
@@ -112,7 +113,17 @@ def read_store(folder: str | PathLike[str]) -> Stored:
         planned += any(path.read_bytes().rpartition(b"\n")[2] for path in run_files(folder)[-1:])
     of = f"{planned:,}" if "plan" in header else f"at least {planned:,}"
     unfinished = f"Unfinished: {len(present):,} of {of} runs" if len(present) < planned else ""
+    if not unfinished and len(read) < written:
+        unfinished = f"Unfinished: its files have lost {written - len(read):,} of {written:,} runs"
     return Stored(folder, header, entries, plans, unfinished)
+
+
+def plan_with(folder: Path, asked: dict[str, Any]) -> list[dict[str, Any]]:
+    """The header's `plan` once a call has asked for these `runs` of these `tasks`."""
+    lines = (line for _, line in read_lines(folder)) if run_files(folder) else ()
+    places = {at for line in lines if (at := place_of(line["run_id"], line["task"], line["design"], line["draw"]))}
+    old = joined(read_header(folder).get("plan", ()), places) if places else {}
+    return as_stored(replanned(asked, old, places))
 
 
 def read_header(folder: Path) -> dict[str, Any]:
