@@ -23,7 +23,7 @@ FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 CANNOT_RUN = "# Needs"
 NOT_BUILT_BY_USERS = {"Model", "Results", "Trace"}
 LOAD_MODEL = af.load_model
-PAY_BILL = [call("get_bill", name="water"), call("send_money", to="A17", amount=42), "Paid."]
+PAY_BILL = [call("get_bill", name="water"), call("send_money", to="Aqua", amount=42), "Paid."]
 
 
 def blocks(text, language="python"):
@@ -48,7 +48,7 @@ class StandInEngine(ScriptedEngine):
     """Pays the water bill, and stutters under a hardware fault. Activations can only be measured on the real engine."""
 
     def submit(self, request):
-        return self.real.submit(request) if request.watch and request.watch.peaks else super().submit(request)
+        return self.real.submit(request) if request.watch.peaks else super().submit(request)
 
 
 def script(request, prompt):
