@@ -18,8 +18,8 @@ def decoder_blocks(module: Any) -> nn.ModuleList:
     return next(part for part in parts if isinstance(part, nn.ModuleList) and len(part) == n_layers)
 
 
-def linear_layers(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    return {name: layer for name, layer in module.named_modules(prefix=prefix) if type(layer) in (nn.Linear, Conv1D)}
+def linears(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    return {name: part for name, part in module.named_modules(prefix=prefix) if type(part) in (nn.Linear, Conv1D)}
 
 
 def norms(module: nn.Module) -> dict[str, nn.Module]:
@@ -38,9 +38,7 @@ def watched(module: Any) -> list[str]:
     """
     blocks = decoder_blocks(module)
     path = next(name for name, part in module.named_modules() if part is blocks)
-    names = (
-        name for at, block in enumerate(blocks) for name in (*linear_layers(block, f"{path}.{at}"), f"{path}.{at}")
-    )
+    names = (name for at, block in enumerate(blocks) for name in (*linears(block, f"{path}.{at}"), f"{path}.{at}"))
     return [name for name in names if ".experts." not in name]
 
 

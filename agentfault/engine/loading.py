@@ -21,8 +21,10 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.utils.hub import resolve_revision
+from transformers.utils.logging import is_progress_bar_enabled, set_tqdm_hook
 
 from agentfault.bits import FORMATS, QUANTISED, get_format
+from agentfault.display import progress_bar
 from agentfault.engine.model import Model
 from agentfault.errors import checks_keywords, nearest
 from agentfault.faults.quantised import quantise
@@ -48,18 +50,30 @@ def load_model(
     dtype: str | torch.dtype | None = None,
     memory: float | None = None,
 ) -> Model:
-    """Load a model from the Hugging Face Hub or a folder, or wrap a transformers model and its `tokenizer`.
+    """Load a model to run agents on. Code from its repository is never run.
 
-        model = load_model()
-        model = load_model("openai-community/gpt2", storage="bfloat16")
-        model = load_model(storage="int8")
+    Refused, with the cause: a checkpoint that lacks a tensor, is already quantised or is no causal language model; a
+    tokenizer that is empty or too large; a wrapper such as `torch.compile` or PEFT; a chat template that cannot carry
+    a run.
 
-    `storage` is the format whose bits flip, by default the checkpoint's. `dtype` is the format of the arithmetic,
-    by default the same. `device` is CUDA when present, else the CPU; `device_map="auto"` spreads the model over
-    GPUs. `memory` is the budget in GB for the engine's caches.
+    Args:
+        model: A Hub id, a folder, or a transformers causal model, which is copied only for another format or device.
+        tokenizer: For a model object, or in place of the checkpoint's.
+        revision: A branch or commit on the Hub. The commit is recorded.
+        device: Any torch device. By default CUDA if present, else the CPU.
+        device_map: "auto" spreads the model over several GPUs.
+        storage: The format whose bits flip, by default the checkpoint's: "bfloat16", "float16" or "float32". "int8",
+            "fp8" and "int4" quantise the layers' matrices with torchao, weight-only.
+        dtype: The format of the arithmetic: that of `storage`, or "float32". With quantised storage, any of the three
+            float formats, by default the checkpoint's.
+        memory: The budget in GB for the engine's caches. By default 2.2 on a CPU, and half of what is free on CUDA.
 
-    "int8", "fp8" and "int4" quantise the blocks' matrices, with torchao. That is weight-only: the arithmetic and
-    the other parameters stay in `dtype`, by default the checkpoint's format.
+    Example:
+        ```python
+        # Needs a download
+        model = af.load_model()
+        model = af.load_model("openai-community/gpt2", storage="bfloat16")
+        ```
     """
     storage, dtype = (None if form is None else get_format(form).name for form in (storage, dtype))
     if memory is not None and (
@@ -145,7 +159,11 @@ def _why_not(location: str, revision: str | None, error: Exception, is_tokenizer
 def _whole(location: str, revision: str | None, **keywords: Any) -> Any:
     """A checkpoint's model. transformers would fill what the checkpoint lacks with random numbers."""
     keywords |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
-    module, report = fetch(AutoModelForCausalLM, location, revision, **keywords)
+    earlier = set_tqdm_hook(_text_bar)
+    try:
+        module, report = fetch(AutoModelForCausalLM, location, revision, **keywords)
+    finally:
+        set_tqdm_hook(earlier)
     misshapen = [name for name, *_ in report["mismatched_keys"]]
     if missing := report["missing_keys"]:
         instead = f" It has {_some(report['unexpected_keys'])} instead." if report["unexpected_keys"] else ""
@@ -153,6 +171,12 @@ def _whole(location: str, revision: str | None, **keywords: Any) -> Any:
     if misshapen:
         raise ValueError(f"In {location!r}, the shape of {_some(misshapen)} is not what config.json says.")
     return module
+
+
+def _text_bar(_: object, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """In place of transformers' own, which is a widget that a saved notebook cannot show."""
+    counted = {"iterable": next(iter(arguments), None), "total": options.get("total"), "desc": options.get("desc")}
+    return progress_bar(None if is_progress_bar_enabled() else False, leave=False, **counted)
 
 
 def _some(names: Collection[str]) -> str:

@@ -30,7 +30,22 @@ _NEUTRAL_AT_1 = re.compile(r".*(_penalty|_p)|num_.*")
 
 
 class Model:
-    """What `load_model()` returns. `module` is the transformers model, with its own parameter names."""
+    """What `load_model()` returns. It prints its formats, kernels, shortcuts and call format.
+
+    Attributes:
+        module: The transformers model. A weight, hook or submodule that you change there reaches the next run, with
+            new `numerics()`. A replaced `forward` method is refused.
+        tokenizer: Its tokenizer.
+        name: Its Hub id, or its folder's name.
+        revision: Its commit on the Hub.
+        storage: The format whose bits flip.
+        context: The most tokens of a prompt and its reply.
+
+    Example:
+        ```python
+        model.storage, model.dtype, model.shortcuts, model.numerics()
+        ```
+    """
 
     def __init__(
         self,
@@ -54,6 +69,7 @@ class Model:
 
     @property
     def dtype(self) -> str:
+        """The format of the arithmetic."""
         return str(self.module.dtype).removeprefix("torch.")
 
     @property

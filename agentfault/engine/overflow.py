@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from agentfault.engine.architectures import decoder_blocks, linear_layers, norms
+from agentfault.engine.architectures import decoder_blocks, linears, norms
 
 
 @dataclass
@@ -58,7 +58,7 @@ def first_overflow(
         for layer, (own, block) in enumerate(zip(decoder_blocks(source), blocks, strict=True)):
             hooks.enter_context(block.register_forward_pre_hook(partial(enter, layer)))
             hooks.enter_context(block.register_forward_hook(partial(after, layer, "output")))
-            for names, before in ((norms(own), before_norm), (linear_layers(own), before_product)):
+            for names, before in ((norms(own), before_norm), (linears(own), before_product)):
                 for name in (name for name in names if "experts." not in name):
                     part = block.get_submodule(name)
                     hooks.enter_context(part.register_forward_pre_hook(partial(before, layer, name)))

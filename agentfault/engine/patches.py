@@ -6,11 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from agentfault.engine.architectures import decoder_blocks, shapes_scores
-from agentfault.engine.weights import Product, Weights, by_parameter
+from agentfault.engine.weights import Product, Weights
 from agentfault.faults.base import Fault, at_site
 from agentfault.faults.resolving import expand
 from agentfault.faults.showing import steady_weights, values_under
-from agentfault.faults.weight import WeightFault
+from agentfault.faults.weight import WeightFault, by_parameter
 
 MAX_PATCHED = 128
 """The most faulted weights that are patched. For more, it is cheaper to rebuild their matrices."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agentfault.engine.architectures import context_length, linear_layers, norms, on_one_device, why_no_shortcuts
+from agentfault.engine.architectures import context_length, linears, norms, on_one_device, why_no_shortcuts
 from agentfault.engine.attention import BLOCK, attend, candidate_counts
 from agentfault.engine.batch import Span, TiledNorm
 from agentfault.engine.history import Timeline
@@ -109,13 +109,12 @@ def _products_agree(
     module: nn.Module, kernel: Kernel, check: Callable[[Kernel, Tensor, Tensor, Tensor], bool], seen: list[Tensor]
 ) -> bool:
     """Apply `check` to one real matrix of each shape, with the product of a full set of random rows."""
-    layers = {(type(layer), layer.weight.shape): layer for layer in linear_layers(module).values()}
-    for layer in layers.values():
-        own = kernel_for(module, layer, kernel)
+    for linear in {(type(part), part.weight.shape): part for part in linears(module).values()}.values():
+        own = kernel_for(module, linear, kernel)
         if own is not kernel and check is _patches_agree:  # The output head is never patched.
             continue
         with steady_weights():
-            matrix = matrix_of(layer, values_under(layer.weight))  # type: ignore[arg-type]
+            matrix = matrix_of(linear, values_under(linear.weight))  # type: ignore[arg-type]
             rows = _random(own.counts[-1], matrix.shape[1], device=matrix.device)
             full = own.multiply(rows, own.prepare(matrix))
             if not check(own, matrix, rows, full):

@@ -9,30 +9,23 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from agentfault.engine.architectures import linear_layers
+from agentfault.engine.architectures import linears
 from agentfault.engine.identity import hooks
 from agentfault.engine.kernels import Kernel
 from agentfault.faults.showing import shows_faults, steady_weights, values_under
-from agentfault.faults.weight import WeightFault
+from agentfault.faults.weight import WeightFault, by_parameter
 
 HEAD_ROWS = 64
 """The most rows that go through the output head at once. It is the largest matrix, and slow to probe."""
 
 
-def by_parameter(faults: Iterable[WeightFault]) -> dict[str, list[WeightFault]]:
-    grouped: dict[str, list[WeightFault]] = {}
-    for fault in faults:
-        grouped.setdefault(fault.parameter, []).append(fault)
-    return grouped
-
-
-def matrix_of(layer: nn.Module, values: Tensor) -> Tensor:
+def matrix_of(linear: nn.Module, values: Tensor) -> Tensor:
     """A linear layer's weight as [out, in]. GPT-2 stores the transpose."""
-    return values.T if isinstance(layer, Conv1D) else values
+    return values.T if isinstance(linear, Conv1D) else values
 
 
-def kernel_for(module: nn.Module, layer: nn.Module, kernel: Kernel) -> Kernel:
-    if layer is not module.get_output_embeddings():  # type: ignore[operator]
+def kernel_for(module: nn.Module, linear: nn.Module, kernel: Kernel) -> Kernel:
+    if linear is not module.get_output_embeddings():  # type: ignore[operator]
         return kernel
     counts = tuple(count for count in kernel.counts if count <= HEAD_ROWS)
     return Kernel(kernel.dtype, counts or kernel.counts, kernel.onednn)
@@ -41,11 +34,11 @@ def kernel_for(module: nn.Module, layer: nn.Module, kernel: Kernel) -> Kernel:
 class Product(nn.Module):
     """Stands in for a linear layer, and multiplies by a prepared copy of its weight."""
 
-    def __init__(self, layer: nn.Module, clean: Tensor, kernel: Kernel) -> None:
+    def __init__(self, linear: nn.Module, clean: Tensor, kernel: Kernel) -> None:
         super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
+        self.weight, self.bias = linear.weight, linear.bias
         self.kernel = kernel
-        self.transposed = isinstance(layer, Conv1D)
+        self.transposed = isinstance(linear, Conv1D)
         self.clean = self.prepared = self.prepare(clean)
 
     def prepare(self, values: Tensor, features: slice = slice(None)) -> Tensor:
@@ -74,10 +67,10 @@ class Weights:
         self._worn: dict[str, list[WeightFault]] = {}
         if kernel:
             names = {id(parameter): name for name, parameter in self._parameters.items()}
-            for path, layer in linear_layers(self.module).items():
-                name = names[id(layer.weight)]
+            for path, linear in linears(self.module).items():
+                name = names[id(linear.weight)]
                 with steady_weights():
-                    product = Product(layer, values_under(self.sources[name]), kernel_for(self.module, layer, kernel))
+                    product = Product(linear, values_under(self.sources[name]), kernel_for(self.module, linear, kernel))
                 self.module.set_submodule(path, product)
                 self.products.setdefault(name, []).append(product)
 

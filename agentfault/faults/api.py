@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from agentfault.errors import checks_keywords, unknown
+from agentfault.errors import checks_keywords
+from agentfault.faults.base import known_name
 from agentfault.faults.firing import RuntimeFault
 
 Target = Literal["text", "calls", "any", "request"]
@@ -66,11 +67,19 @@ CONFIGS = {
 class ApiFault(RuntimeFault):
     """Changes a model's replies on their way to the agent, or fails its requests on the wire.
 
-        ApiFault("tool_truncate_single")
-        ApiFault("http_429_intermittent", probability=0.5, seed=1)
+    Args:
+        name: One from `catalogue(wire=True)`. It implies the next three.
+        probability: The chance at each eligible reply or request.
+        count: The most firings in a run. For a fault with a position, how many replies it takes from there on.
+        delay: Seconds to wait at each firing, up to 3,600.
+        seed: Varies the fault's randomness.
+        agent: The one member of a team whose replies it reaches and counts.
 
-    `name` is one from `catalogue(wire=True)`. The keywords replace what it implies: the `probability` at each eligible
-    reply, the most firings (`count`), and the `delay` in seconds at each. `agent` confines it to one member of a team.
+    Example:
+        ```python
+        af.ApiFault("tool_truncate_single")
+        af.ApiFault("http_429_intermittent", probability=0.5, seed=1)
+        ```
     """
 
     site = "api"
@@ -86,11 +95,7 @@ class ApiFault(RuntimeFault):
         seed: int = 0,
         agent: str | None = None,
     ) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"name must be text, such as 'llm_error_single', not {name!r:.200}.")
-        if name not in CONFIGS:
-            raise unknown("API fault", name, CONFIGS)
-        self._fill(probability, count, delay, seed, agent, name=name)
+        self._fill(probability, count, delay, seed, agent, name=known_name(name, CONFIGS, "API fault"))
 
     @classmethod
     def catalogue(cls, *, wire: bool = False) -> list["ApiFault"]:

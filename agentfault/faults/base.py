@@ -1,10 +1,12 @@
 """What all faults have in common, and the sites at which they act."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
+
+from agentfault.errors import unknown
 
 Site = Literal["weight", "activation", "cache", "api", "tool", "team"]
 """Where a fault acts. Sites are a closed set, and kinds are open: code that runs faults knows only sites."""
@@ -58,6 +60,14 @@ def checked_fault(fault: object) -> Fault:
             "for equal. Make the class a @dataclass(frozen=True), and declare it there."
         )
     return fault
+
+
+def known_name(name: object, names: Collection[str], what: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be text, such as {next(iter(names))!r}, not {name!r:.200}.")
+    if name not in names:
+        raise unknown(what, name, names)
+    return name
 
 
 def agent_name(agent: object) -> str | None:

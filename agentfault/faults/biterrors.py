@@ -27,12 +27,22 @@ MAX_FLIPS = 100_000
 
 @dataclass(frozen=True, init=False, repr=False)
 class BitErrors(Timed):
-    """Flips each stored bit of the model with the chance `rate`, independently of the others.
+    """Flips each stored bit of the model with one small chance, independently of the others.
 
-        BitErrors(1e-8, seed=3)
+    It covers every parameter, with embeddings, norms, codes and scales, and fires if any bit flips. A run stores it as
+    one fault, with the 12 `changes` that move a weight furthest. The keywords not listed are those of `WeightFault`.
 
-    It covers every parameter, with the codes and scales of quantised ones, unless `layers`, `modules` or `bits`
-    narrow it. The same seed gives the same flips on any machine. The other keywords are those of `BitFlip`.
+    Args:
+        rate: Each bit's chance. One that would flip more than 100,000 bits on average is refused.
+        seed: The same seed gives the same flips on any machine.
+        layers: Only these layers.
+        modules: Only these parts of parameter names, as in `sample_faults`.
+        bits: Only these bits of each number.
+
+    Example:
+        ```python
+        af.BitErrors(1e-9, seed=3).flips(model)
+        ```
     """
 
     rate: float
@@ -75,13 +85,7 @@ class BitErrors(Timed):
         return replace(self, format=checked_format(self.format, "this model", storage_in(module)))
 
     def flips(self, model: Any) -> list[WeightFault]:
-        """The `BitFlip`s that this fault stands for in a model.
-
-            BitErrors(1e-8, seed=3).flips(model)
-
-        Args:
-            model: From `load_model()`, or any torch module.
-        """
+        """The `BitFlip`s that this fault stands for in `model`, which may be any torch module."""
         from agentfault.faults.resolving import module_in
 
         module = module_in(model)

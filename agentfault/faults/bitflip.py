@@ -9,11 +9,14 @@ from agentfault.faults.weight import WeightFault, When
 
 @dataclass(frozen=True, init=False, repr=False)
 class BitFlip(WeightFault):
-    """Flips `bits` of the element at `index` of a parameter, for as long as it is injected.
+    """Flips `bits` of the element at `index` of a parameter. The arguments are those of `WeightFault`.
 
-        BitFlip("model.layers.1.self_attn.q_proj.weight", (12, 7), bits=(2, 14))
+    Like every fault it is frozen and hashable, and its repr can be pasted back in.
 
-    Bit 0 is the least significant bit of the stored value. The arguments are those of `WeightFault`.
+    Example:
+        ```python
+        af.inject(model, af.BitFlip("model.layers.1.self_attn.q_proj.weight", (12, 7), bits=(2, 14)))
+        ```
     """
 
     always_fires = True
@@ -24,14 +27,14 @@ class BitFlip(WeightFault):
 
 @dataclass(frozen=True, init=False, repr=False)
 class StuckAt(WeightFault):
-    """Holds `bits` of one weight at `value`. It fires only if one of them had the other value.
+    """Holds `bits` of one weight at `value`, 0 or 1. The other arguments are those of `WeightFault`.
 
-        StuckAt("model.layers.1.self_attn.q_proj.weight", (12, 7), bits=14, value=1)
+    It fires only if one of them had the other value. A stuck bit beats a flip, and stuck at 1 beats stuck at 0.
 
-    A stuck bit beats a flip, and stuck at 1 beats stuck at 0. The other arguments are those of `WeightFault`.
-
-    Args:
-        value: 0 or 1.
+    Example:
+        ```python
+        af.StuckAt("model.layers.1.self_attn.q_proj.weight", (12, 7), bits=14, value=1)
+        ```
     """
 
     value: int

@@ -41,8 +41,8 @@ class Injection:
         around = [block._mark for block in list(_open) if block._mark in _entered.get()]
         _entered.set((*around, self._mark))
         try:
-            _open.append(self)
             self._begin()
+            _open.append(self)
         except BaseException:
             self.__exit__()
             raise
@@ -56,7 +56,7 @@ class Injection:
                 _open.remove(self)
 
     def _begin(self) -> None:
-        """What entering does, besides listing the block."""
+        """What entering does before the block is listed."""
 
     def _end(self) -> None:
         """Undo `_begin`, however far it got."""
@@ -95,10 +95,10 @@ class _InWeights(Injection):
         return describe(self._model, self._faults)
 
     def _begin(self) -> None:
-        self._showing.__enter__()
+        self._showing.show()
 
     def _end(self) -> None:
-        self._showing.__exit__()
+        self._showing.restore()
 
     def _faults_in(self, model: Any) -> Sequence[Fault] | None:
         from agentfault.faults.resolving import module_in
@@ -112,11 +112,12 @@ class _InWeights(Injection):
 def inject(model: Any, *faults: Fault | Sequence[Fault]) -> Injection:
     """Put faults in force for the code inside a `with` block.
 
-        with inject(model, BitFlip("model.layers.0.self_attn.q_proj.weight", (18, 7), bits=(10, 14))):
-            faulty = run_agent(model, "classroom/pay-bill")
+    All faults are checked first. A module's own weights show them inside the block, unless they have `start`, `stop` or
+    `agent`, and are restored bit for bit however it ends. Blocks nest, and a bit flipped twice is as it was.
 
-    The model's weights show lasting faults inside the block, and are restored bit for bit however it ends. Blocks
-    nest, and a bit flipped twice is as it was. Each thread and coroutine has its own.
+    A run has exactly the faults of the blocks around it. Each thread and coroutine has its own, and `asyncio` tasks and
+    `asyncio.to_thread` inherit them. A pool's worker inherits none, so its run is refused while a block is open
+    elsewhere: open the block in the worker, or an empty `inject(model)` for a clean run.
 
     Args:
         model: From `load_model()` or `Results.playback()`, or any torch module. For API, tool and team faults, also an
@@ -125,6 +126,13 @@ def inject(model: Any, *faults: Fault | Sequence[Fault]) -> Injection:
 
     Returns:
         The block. Its `changes` say what each weight fault does to its weight.
+
+    Example:
+        ```python
+        with af.inject(model, fault) as injection:
+            print(injection)  # the bits by field, and the old and new value
+            faulty = af.run_agent(model, "classroom/pay-bill", max_tokens=8)
+        ```
     """
     groups: list[Any] = [group if isinstance(group, list | tuple) else [group] for group in faults]
     listed = tuple(checked_fault(fault) for group in groups for fault in group)

@@ -3,7 +3,9 @@
 import ast
 import re
 from fnmatch import fnmatchcase
+from functools import cache
 from importlib import import_module
+from inspect import isabstract
 from typing import Any
 
 from agentfault.errors import nearest, unknown
@@ -12,22 +14,24 @@ from agentfault.faults.base import Fault
 MAX_REPR_LENGTH = 1_000_000
 
 _CATALOGUE = re.compile(r"(?:af\.)?(\w+)(?:\.catalogue\(\)|\((['\"])([\w*]*\*[\w*]*)\2\))")
-_HOMES = {
-    "BitFlip": "bitflip",
-    "StuckAt": "bitflip",
-    "BitErrors": "biterrors",
-    "ActivationFlip": "transient",
-    "CacheFlip": "transient",
-    "ApiFault": "api",
-    "ToolFault": "tool",
-    "TeamFault": "team",
-}
+
+
+@cache
+def _kinds() -> dict[str, type[Fault]]:
+    """Each kind of fault that the package exports, so that a new one is listed nowhere else."""
+    package = import_module("agentfault")
+    named = {
+        name: getattr(package, name)
+        for name, home in package._HOMES.items()
+        if name[0].isupper() and home.startswith("faults.")
+    }
+    return {name: kind for name, kind in named.items() if hasattr(kind, "site") and not isabstract(kind)}
 
 
 def kind_named(name: str) -> type[Fault]:
-    if name not in _HOMES:
-        raise unknown("kind of fault", name, _HOMES)
-    return getattr(import_module(f"agentfault.faults.{_HOMES[name]}"), name)
+    if name not in _kinds():
+        raise unknown("kind of fault", name, _kinds())
+    return _kinds()[name]
 
 
 def parse_faults(text: str) -> tuple[Fault, ...]:
@@ -42,7 +46,7 @@ def parse_faults(text: str) -> tuple[Fault, ...]:
         raise problem from None
     faults = []
     for call in tree.elts if isinstance(tree, ast.Tuple | ast.List) else [tree]:
-        if not isinstance(call, ast.Call) or (name := ast.unparse(call.func).split(".")[-1]) not in _HOMES:
+        if not isinstance(call, ast.Call) or (name := ast.unparse(call.func).split(".")[-1]) not in _kinds():
             raise problem
         try:
             arguments = [ast.literal_eval(node) for node in call.args]

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from agentfault.bits import QUANTISED, SCALE, Format, WeightChange
 from agentfault.faults.selection import CODES_ATTRIBUTE, block_matrices
 from agentfault.faults.storage import Index, Patterns, as_integers, pattern_of, signed_under
-from agentfault.faults.weight import WeightFault, under
+from agentfault.faults.weight import WeightFault, grouped, under
 
 INT4_GROUP = 32
 TORCHAO = "0.18"
@@ -59,9 +59,7 @@ class Codes:
         return fault.scale, self._scale_of(fault.index) if fault.scale else fault.index
 
     def held(self, faults: Sequence[WeightFault], clean: Patterns, dtype: torch.dtype) -> Patterns:
-        groups: dict[Index, list[WeightFault]] = {}
-        for fault in faults:
-            groups.setdefault(self._scale_of(fault.index), []).append(fault)
+        groups = grouped(faults, lambda fault: self._scale_of(fault.index))
         old = as_integers(self._values({at: [] for at in groups}, dtype))
         new = as_integers(self._values(groups, dtype))
         firsts, differs = [self.first_weight(at) for at in groups], old != new
@@ -83,9 +81,7 @@ class Codes:
         picked = torch.tensor(list(groups)).unbind(1)
         codes, scales = as_integers(self.codes)[picked], as_integers(self.scales)[picked]
         for row, faults in enumerate(groups.values()):
-            by_offset: dict[int | None, list[WeightFault]] = {}
-            for fault in faults:
-                by_offset.setdefault(None if fault.scale else fault.index[self.axis] % self.group, []).append(fault)
+            by_offset = grouped(faults, lambda fault: None if fault.scale else fault.index[self.axis] % self.group)
             for offset, here in by_offset.items():
                 form, number = (SCALE, scales[row]) if offset is None else (self.form, codes[row, offset])
                 number.fill_(signed_under(int(number), here, form))
@@ -124,17 +120,17 @@ def quantise(module: nn.Module, storage: str, *, hollow: bool = False) -> None:
         setattr(parameter, CODES_ATTRIBUTE, stored)
 
 
-def _input_axis(layer: nn.Module, matrix: Tensor) -> int | None:
+def _input_axis(owner: nn.Module, matrix: Tensor) -> int | None:
     """The axis that a product sums over. None for what torchao leaves alone, such as a convolution or a bare router."""
-    if isinstance(layer, Conv1D):
+    if isinstance(owner, Conv1D):
         return 0
-    if matrix.ndim == 3 and "Experts" in type(layer).__name__:
-        return 1 if getattr(layer, "is_transposed", type(layer).__name__ == "Llama4TextExperts") else 2
-    return 1 if isinstance(layer, nn.Linear) else None
+    if matrix.ndim == 3 and "Experts" in type(owner).__name__:
+        return 1 if getattr(owner, "is_transposed", type(owner).__name__ == "Llama4TextExperts") else 2
+    return 1 if isinstance(owner, nn.Linear) else None
 
 
 def _quantised(library: Any, rows: Tensor, form: Format) -> tuple[Tensor, Tensor]:
-    """The codes of each row and its scale, from `quantize_` on a layer that holds these rows."""
+    """The codes of each row and its scale, from `quantize_` on an `nn.Linear` that holds these rows."""
     # Left on, set_inductor_config lowers the precision of float32 products in the whole process.
     if form.name == "int8":
         config = library.Int8WeightOnlyConfig(set_inductor_config=False)
@@ -143,10 +139,10 @@ def _quantised(library: Any, rows: Tensor, form: Format) -> tuple[Tensor, Tensor
     else:
         codes_as = getattr(torch, form.name)
         config = library.IntxWeightOnlyConfig(codes_as, library.PerGroup(rows.shape[1]), scale_dtype=torch.float32)
-    layer: Any = nn.Linear(1, 1, bias=False, device="meta")
-    layer.weight = nn.Parameter(rows, requires_grad=False)
-    library.quantize_(layer, config)
-    codes, scales = layer.weight.qdata, layer.weight.scale.flatten()
+    linear: Any = nn.Linear(1, 1, bias=False, device="meta")
+    linear.weight = nn.Parameter(rows, requires_grad=False)
+    library.quantize_(linear, config)
+    codes, scales = linear.weight.qdata, linear.weight.scale.flatten()
     # In fp8 a row of zeros gets the scale 0 and NaN codes, which would wreck the clean model.
     as_integers(codes)[scales == 0] = 0
     return codes, scales

@@ -12,9 +12,9 @@ from agentfault.errors import unknown
 from agentfault.faults.base import Fault, at_site, checked_fault
 from agentfault.faults.bitflip import BitFlip
 from agentfault.faults.filters import Names, Numbers, unravel
-from agentfault.faults.quantised import codes_of
+from agentfault.faults.quantised import Codes, codes_of
 from agentfault.faults.selection import select
-from agentfault.faults.storage import Floats, Index, Storage
+from agentfault.faults.storage import Floats, Index
 from agentfault.faults.weight import WeightFault
 
 AnyFault = TypeVar("AnyFault", bound=Fault)
@@ -31,7 +31,7 @@ def module_in(target: Any) -> nn.Module:
     return module
 
 
-def stored(parameter: Tensor, name: str = "This parameter") -> Storage:
+def stored(parameter: Tensor, name: str = "This parameter") -> Floats | Codes:
     held = getattr(parameter, STORAGE_ATTRIBUTE, str(parameter.dtype).removeprefix("torch."))
     plain = type(parameter) in (nn.Parameter, Tensor)
     if held not in FORMATS or not plain:

@@ -94,15 +94,28 @@ def sample_faults(
     include_bits: Numbers = None,
     scale: bool = False,
 ) -> list[BitFlip]:
-    """Draw `n` faults, each `n_bits` distinct bits of one weight. A longer list starts with the shorter one.
+    """Draw `n` independent `BitFlip`s, each in one weight.
 
-        sample_faults(model, 100, seed=0)
-        sample_faults(model, 10, modules=["q_proj", "k_proj"], include_bits=[14])
+    Every element of the decoder layers' matrices is equally likely, experts and routers included; in a module that is
+    no transformers model, every element of every parameter. A tied tensor counts once. A filter that matches nothing
+    raises, and so does a pool with offloaded or packed weights.
 
-    Every element of the decoder blocks' matrices is as likely as any other; in a module that is no transformers
-    model, every element of every parameter. `layers`, `modules` and `bits` narrow the pool, and `include_bits`
-    are in every draw. `modules` takes parts of parameter names, norms and embeddings too, or "all".
-    In a quantised model the flips land in the codes, or with `scale=True`, in the scales.
+    Args:
+        model: From `load_model()`, or any torch module.
+        n: At most 1,000,000. A longer list starts with the shorter one.
+        seed: The same seed gives the same faults on any machine and library version.
+        n_bits: How many distinct bits each fault flips.
+        layers: Only these layers, by the first number in a parameter's name.
+        modules: Only parameters whose dotted name holds one of these, such as "q_proj", "self_attn" or "lm_head".
+            Norms, embeddings and biases count here, and "all" is every parameter.
+        bits: Only these bits.
+        include_bits: Bits that are in every draw. The others come from `bits`.
+        scale: Hit the scales of quantised matrices, in place of their codes.
+
+    Example:
+        ```python
+        af.sample_faults(model, 10, modules=["q_proj", "k_proj"], include_bits=[14])
+        ```
     """
     n, seed = whole_number("n", n, high=MAX_DRAWS), whole_number("seed", seed)
     pool = Pool(

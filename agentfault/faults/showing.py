@@ -14,7 +14,7 @@ from agentfault.display import MOST_ROWS
 from agentfault.faults.base import Fault, at_site
 from agentfault.faults.resolving import expand, resolve, stored
 from agentfault.faults.storage import Patterns, from_integers, read, write
-from agentfault.faults.weight import Timed, WeightFault
+from agentfault.faults.weight import Timed, WeightFault, by_parameter
 
 _turnstile = threading.RLock()
 _weights = threading.RLock()
@@ -41,7 +41,7 @@ _shown: dict[int, _Shown] = {}
 
 
 class Showing:
-    """A `with` block in which `module` holds these resolved faults."""
+    """Has `module` hold these resolved faults, from `show()` until `restore()`."""
 
     def __init__(self, module: nn.Module, faults: Iterable[Timed]) -> None:
         self.module, self.faults = module, tuple(faults)
@@ -52,24 +52,19 @@ class Showing:
         by_id = {id(shown.parameter): shown.blocks.get(self, ()) for shown in self._made}
         return [replace(f, parameter=name) for name, p in module.named_parameters() for f in by_id.get(id(p), ())]
 
-    def __enter__(self) -> None:
-        by_name: dict[str, list[WeightFault]] = {}
-        for fault in expand(self.module, self.faults):
-            by_name.setdefault(fault.parameter, []).append(fault)
-        try:
-            with _turnstile, _weights:
-                for name, faults in by_name.items():
-                    parameter = self.module.get_parameter(name)
-                    shown = _shown.get(id(parameter)) or _Shown(parameter)
-                    self._made.append(shown)
-                    _shown[id(parameter)] = shown
-                    shown.blocks[self] = faults
-                    shown.refresh()
-        except BaseException:
-            self.__exit__()
-            raise
+    def show(self) -> None:
+        by_name = by_parameter(expand(self.module, self.faults))
+        with _turnstile, _weights:
+            for name, faults in by_name.items():
+                parameter = self.module.get_parameter(name)
+                shown = _shown.get(id(parameter)) or _Shown(parameter)
+                self._made.append(shown)
+                _shown[id(parameter)] = shown
+                shown.blocks[self] = faults
+                shown.refresh()
 
-    def __exit__(self, *exception: object) -> None:
+    def restore(self) -> None:
+        """Undo `show`, however far it got."""
         interrupt = None
         while self._made:
             try:

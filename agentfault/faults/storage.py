@@ -1,13 +1,12 @@
 """How a parameter is stored, and what faults in the stored bits do to the values that it holds."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from agentfault.bits import FORMATS, Format, WeightChange
-from agentfault.faults.weight import WeightFault, under
+from agentfault.faults.weight import WeightFault, grouped, under
 
 Index = tuple[int, ...]
 Patterns = dict[Index, int]
@@ -16,50 +15,30 @@ Patterns = dict[Index, int]
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Storage(Protocol):
-    """`clean` has the bits that the parameter holds without faults, at least at the index of each fault."""
-
-    @property
-    def form(self) -> Format: ...
-
-    def number(self, fault: WeightFault) -> object:
-        """Equal for faults that hit the same stored number."""
-
-    def held(self, faults: Sequence[WeightFault], clean: Patterns, dtype: torch.dtype) -> Patterns:
-        """The elements that `faults` change, as a parameter of `dtype` holds them."""
-
-    def change(self, earlier: Sequence[WeightFault], fault: WeightFault, clean: Tensor) -> WeightChange:
-        """What `fault` adds to `earlier` faults in the same number. `clean` is the value held at its index."""
-
-
 class Floats:
-    """A floating-point format. The parameter holds it as it is, or widened."""
+    """A floating-point format. The parameter holds it as it is, or widened. `Codes` has the same methods."""
 
     def __init__(self, name: str) -> None:
         self.form = FORMATS[name]
         self._dtype = getattr(torch, name)
 
     def number(self, fault: WeightFault) -> object:
+        """Equal for faults that hit the same stored number."""
         return fault.index
 
     def held(self, faults: Sequence[WeightFault], clean: Patterns, dtype: torch.dtype) -> Patterns:
-        hit = by_index(faults)
+        """The elements that `faults` change, as a parameter of `dtype` holds them. `clean` has their bits before."""
+        hit = grouped(faults, lambda fault: fault.index)
         old = as_integers(from_integers([clean[index] for index in hit], dtype).to(self._dtype)).tolist()
         new = [signed_under(pattern, here, self.form) for pattern, here in zip(old, hit.values(), strict=True)]
         held = as_integers(from_integers(new, self._dtype).to(dtype)).tolist()
         return {index: value for index, value, a, b in zip(hit, held, old, new, strict=True) if a != b}
 
     def change(self, earlier: Sequence[WeightFault], fault: WeightFault, clean: Tensor) -> WeightChange:
+        """What `fault` adds to `earlier` faults in the same number. `clean` is the value held at its index."""
         stored = pattern_of(clean.to(self._dtype), self.form)
         old, new = under(stored, earlier), under(stored, [*earlier, fault])
         return WeightChange(fault.parameter, fault.index, self.form.name, old, new)
-
-
-def by_index(faults: Iterable[WeightFault]) -> dict[Index, list[WeightFault]]:
-    grouped: dict[Index, list[WeightFault]] = {}
-    for fault in faults:
-        grouped.setdefault(fault.index, []).append(fault)
-    return grouped
 
 
 def signed_under(signed: int, faults: Iterable[WeightFault], form: Format) -> int:

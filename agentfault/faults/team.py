@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from agentfault.errors import checks_keywords, unknown, whole_number
-from agentfault.faults.base import Fault, agent_name
+from agentfault.errors import checks_keywords, whole_number
+from agentfault.faults.base import Fault, agent_name, known_name
 
 COPIES = 5
 MAX_COPIES = 1000
@@ -49,20 +49,24 @@ ON_RECEIVER = ("memory_loss", "blind_trust")
 
 @dataclass(frozen=True, init=False, repr=False)
 class TeamFault(Fault):
-    """One of the faults in `TeamFault.catalogue()`.
-
-        with inject(model, TeamFault("hallucination", agent="planner")):
-            run = run_agent(model, "classroom/pay-bill", team="loop")
+    """A fault in what the members of a team are told, say or send. A lone agent takes those that need no peer.
 
     Args:
-        name: Such as "role_ambiguity".
+        name: One from `catalogue()`, such as "role_ambiguity".
         agent: The member that it hits, which for a message is the sender. Without it, the fault's usual target.
-        link: (sender, receiver), to hit only what the one sends to the other.
+        link: (sender, receiver), to hit only what passes there. For routing faults, rewrites of text, "memory_loss"
+            and "blind_trust".
         turn: The one turn of that member that it hits, from 0. Without it, a fault in a prompt or a history lasts
             for the run, and one in a reply or a route hits the first that it can change.
-        seed: Picks another rewrite of the same kind.
-        copies: How often a `message_storm` sends the message.
-        writer: The name of an Inspect model that writes the rewrite, in place of the built-in rules.
+        seed: Picks another rewrite. The choice depends only on this, the name, the task and the run seed.
+        copies: How often a "message_storm" sends the message, up to 1,000.
+        writer: The name of an Inspect model that writes the rewrite, in place of the built-in rules. Not for faults
+            in a history or a route.
+
+    Example:
+        ```python
+        af.TeamFault("hallucination", agent="planner")
+        ```
     """
 
     site = "team"
@@ -87,12 +91,8 @@ class TeamFault(Fault):
         copies: int = COPIES,
         writer: str | None = None,
     ) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f'A TeamFault starts with its name, such as "role_ambiguity", not {name!r:.200}.')
-        if name not in KINDS:
-            raise unknown("team fault", name, KINDS)
         vars(self).update(
-            name=name,
+            name=known_name(name, KINDS, "team fault"),
             agent=agent_name(agent),
             link=None if link is None else _link(name, link),
             turn=None if turn is None else whole_number("turn", turn),
@@ -117,6 +117,10 @@ class TeamFault(Fault):
     @property
     def mechanism(self) -> str:
         return KINDS[self.name].mechanism
+
+    @property
+    def edits(self) -> str:
+        return KINDS[self.name].edits
 
     @property
     def member(self) -> str | None:

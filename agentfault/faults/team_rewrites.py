@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, NamedTuple
 
-from agentfault.faults.team import KINDS, TeamFault
+from agentfault.faults.team import TeamFault
 from agentfault.faults.team_edits import EDITS, TRUST
 
 Messages = list[dict[str, Any]]
@@ -68,7 +68,7 @@ class Rewriter:
             new = _with_system(old, await self._edit(_system(old)))
         elif name == "blind_trust":
             new = await self._mislead(old, [Heard("", text) for text in _said(old)[-1:]] if heard is None else heard)
-        elif KINDS[name].edits == "request" and (said := _said(old)):
+        elif self.fault.edits == "request" and (said := _said(old)):
             request = request if request and any(request in text for text in said) else said[0]
             new = _replaced(old, request, await self._edit(request))
         else:
@@ -79,7 +79,7 @@ class Rewriter:
         self, content: str, calls: Sequence[WireCall], tools: Sequence[str], turn: int
     ) -> NewReply | None:
         """The reply of the member's `turn` under the fault, or None if that changes nothing. `tools` are names."""
-        edits = KINDS[self.fault.name].edits
+        edits = self.fault.edits
         if self._replied or self.fault.turn not in (None, turn):
             return None
         if edits == "text" and content.strip() and not calls and (text := await self._edit(content)) != content:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 
-from agentfault.errors import checks_keywords, unknown, whole_number
+from agentfault.errors import checks_keywords, whole_number
 from agentfault.faults.api_effects import one_off, other_name
+from agentfault.faults.base import known_name
 from agentfault.faults.firing import RuntimeFault
 
 NAMES = ("error", "empty", "delay", "duplicate", "malformed", "wrong_value", "denied", "lost_reply")
@@ -28,13 +29,24 @@ _OPPOSITES = {"true": "false", "false": "true", "True": "False", "False": "True"
 
 @dataclass(frozen=True, init=False, repr=False)
 class ToolFault(RuntimeFault):
-    """Makes an agent's tools misbehave. They really execute, sometimes twice, so keep them away from real data.
+    """Makes an agent's tools misbehave, on every call unless it is aimed or limited.
 
-        ToolFault("lost_reply", tool="send_money", count=1)
+    The tools really execute, sometimes twice, so keep them away from real data.
 
-    `name` is one of error, empty, delay, duplicate, malformed, wrong_value, denied and lost_reply. It fires on every
-    call, unless aimed at one `tool`, at one `call` (numbered from 0, among those that it reaches), or at one `agent`.
-    `probability` holds at each call, `count` is the most firings, and `delay` the wait in seconds at each.
+    Args:
+        name: One of error, empty, delay, duplicate, malformed, wrong_value, denied and lost_reply.
+        tool: The one tool that it reaches. One that is not on offer draws a warning.
+        call: The one call that it hits, from 0, among the valid calls that it reaches.
+        probability: The chance at each call.
+        count: The most firings in a run.
+        delay: Seconds to wait at each firing, up to 3,600. By default 5 for "delay", and else 0.
+        seed: Varies the fault's randomness.
+        agent: The one member of a team that it reaches.
+
+    Example:
+        ```python
+        af.ToolFault("lost_reply", tool="send_money", count=1)
+        ```
     """
 
     site = "tool"
@@ -55,10 +67,7 @@ class ToolFault(RuntimeFault):
         seed: int = 0,
         agent: str | None = None,
     ) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"name must be text, such as 'lost_reply', not {name!r:.200}.")
-        if name not in NAMES:
-            raise unknown("tool fault", name, NAMES)
+        name = known_name(name, NAMES, "tool fault")
         if tool is not None and not (isinstance(tool, str) and tool):
             raise TypeError(f"tool must be the name of a tool, such as 'send_money', not {tool!r:.200}.")
         number = None if call is None else whole_number("call", call)

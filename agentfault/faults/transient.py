@@ -76,9 +76,20 @@ class Transient(Fault):
         turns: int = 1,
         tokens: int = 16,
     ) -> Self:
-        """The random fault for a `key`, such as a seed. It strikes in the first `tokens` of the first `turns`.
+        """One random fault of this kind, with every place and moment equally likely.
 
-        Every place and moment is as likely as any other. The other keywords are those of `sample_faults`.
+        `n_bits`, `layers`, `bits` and `include_bits` are those of `sample_faults`.
+
+        Args:
+            model: From `load_model()`.
+            *key: Such as a seed. The same key gives the same fault.
+            turns: It strikes within this many first turns.
+            tokens: It strikes within this many first tokens of a reply.
+
+        Example:
+            ```python
+            af.CacheFlip.draw(model, 0, include_bits=14)
+            ```
         """
         module = getattr(model, "module", model)
         n_layers, form = text_config(module).num_hidden_layers, get_format(module.dtype)
@@ -113,13 +124,24 @@ class Transient(Fault):
 
 @dataclass(frozen=True, init=False, repr=False)
 class ActivationFlip(Transient):
-    """Flips `bits` of feature `index` in the output of block `layer`, in the step that gives one token.
+    """Flips `bits` of one feature in a layer's output, in the step that gives one token.
 
-        ActivationFlip(10, 57, bits=14, turn=1, token=5)
+    It strikes once in a run, if the agent gets that far, and the cache keeps what was computed from the flipped value.
+    `run.firings` has the value before and after.
 
-    `turn` counts the turns of an agent, and `token` those of its reply, both from 0. Token 0 is computed at the
-    prompt's last position. The bits are those of the arithmetic's `format`. It strikes once in a run, and the cache
-    keeps what was computed from the flipped value.
+    Args:
+        layer: The layer, from 0.
+        index: The feature.
+        bits: Bits of the arithmetic's format, `model.dtype`, whatever the weights are stored as.
+        turn: The agent's turn, from 0.
+        token: The token of that turn's reply, from 0. Token 0 is computed at the prompt's last position.
+        format: A model that computes in another refuses the fault.
+        agent: The one member of a team that it may strike. Without it, the first to reach its moment.
+
+    Example:
+        ```python
+        af.ActivationFlip(1, 57, bits=14, turn=1, token=5)
+        ```
     """
 
     site = "activation"
@@ -156,13 +178,21 @@ class ActivationFlip(Transient):
 
 @dataclass(frozen=True, init=False, repr=False)
 class CacheFlip(Transient):
-    """Flips `bits` of one cached "key" or "value" of block `layer`, just before the step that gives one token.
+    """Flips `bits` of one number in the key-value cache, just before the step that gives one token.
 
-        CacheFlip(10, "value", (2, 57), bits=14, position=-1, turn=1, token=5)
+    The entry stays flipped for as long as the cache keeps it. A model without shortcuts refuses this fault. The
+    arguments not listed are those of `ActivationFlip`.
 
-    `index` is (key head, feature). `position` counts from the start of the prompt, or back from the newest entry at
-    -1; a fraction from 0 to 1 is that far through the cache. The entry stays flipped for as long as the cache keeps
-    it. The other arguments are those of `ActivationFlip`.
+    Args:
+        part: "key" or "value". A key is cached after its position encoding.
+        index: (key head, feature).
+        position: The entry, from the prompt's start, or from -1 back from the newest. A fraction is that far through
+            the cache. If there is no such entry, the fault does not fire.
+
+    Example:
+        ```python
+        af.CacheFlip(1, "value", (0, 7), bits=14, position=0.5, token=5)
+        ```
     """
 
     site = "cache"

@@ -1,16 +1,17 @@
 """What faults in weights have in common: a lifetime, and `WeightFault`, the base of those in one weight."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Any, ClassVar, TypeGuard
+from typing import Any, ClassVar, TypeGuard, TypeVar
 
 from agentfault.bits import FORMATS, Format, get_format, mask
 from agentfault.errors import checks_keywords, whole_number
 from agentfault.faults.base import Fault, Moment, agent_name
 from agentfault.faults.filters import listed
 
+Key = TypeVar("Key")
 When = int | Iterable[int] | None
 
 
@@ -71,26 +72,30 @@ class Timed(Fault, ABC):
 
 @dataclass(frozen=True, init=False, repr=False)
 class WeightFault(Timed):
-    """A fault in some bits of one weight. A kind of your own is a subclass that says what happens to them.
+    """A fault in some bits of one weight. A kind of your own is a subclass with the method `applied`.
 
-        class Cleared(WeightFault):
+    For arguments of its own, make it a `@dataclass(frozen=True)` with those fields. `inject()`, `run_agent()` and
+    `trace()` take it, and it fires if it changes the weight. Campaigns refuse it: a study must open without your code.
+
+    Args:
+        parameter: A name from `named_parameters()`. A tied tensor answers to each of its names.
+        index: The element, as one number for each axis.
+        bits: The distinct bits that it may change. Bit 0 is the least significant bit of the stored value.
+        format: Such as "bfloat16". A model that is stored in another refuses the fault.
+        scale: In a quantised matrix, hit the float32 scale that the weight uses, in place of its code.
+        start: The turn, or (turn, token), at which it begins, from 0. Token 0 comes with the reading of the prompt.
+        stop: The first such moment at which it is gone. The cache keeps what was computed under it. A model without
+            shortcuts refuses `start` and `stop`.
+        agent: The one member of a team that it reaches.
+
+    Example:
+        ```python
+        class Cleared(af.WeightFault):
             def applied(self, pattern):
                 return pattern & ~self.mask
 
-        Cleared("model.layers.1.self_attn.q_proj.weight", (12, 7), bits=range(7))
-
-    For arguments of its own, make the subclass a `@dataclass(frozen=True)` with those fields. `inject()`,
-    `run_agent()` and `trace()` take it. Campaigns do not, since a study must open without your code.
-
-    Args:
-        parameter: A name from the module's `named_parameters()`.
-        index: The element of that parameter.
-        bits: The bits that it may change. Bit 0 is the least significant bit of the stored value.
-        format: Such as "bfloat16". A model that is stored in another refuses the fault.
-        scale: In a quantised matrix, hit the scale that the weight shares, and not the weight's own code.
-        start: The turn, or (turn, token), at which it begins, counted from 0.
-        stop: The turn, or (turn, token), at which it is scrubbed.
-        agent: The one member of a team that it reaches.
+        af.inject(model, Cleared("model.layers.1.self_attn.q_proj.weight", (12, 7), bits=range(7)))
+        ```
     """
 
     always_fires: ClassVar[bool] = False
@@ -180,6 +185,17 @@ def under(pattern: int, faults: Iterable[WeightFault]) -> int:
             )
         pattern = int(new)
     return pattern
+
+
+def grouped(faults: Iterable[WeightFault], key: Callable[[WeightFault], Key]) -> dict[Key, list[WeightFault]]:
+    groups: dict[Key, list[WeightFault]] = {}
+    for fault in faults:
+        groups.setdefault(key(fault), []).append(fault)
+    return groups
+
+
+def by_parameter(faults: Iterable[WeightFault]) -> dict[str, list[WeightFault]]:
+    return grouped(faults, lambda fault: fault.parameter)
 
 
 def is_shown(fault: Fault) -> TypeGuard[Timed]:

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 from agentfault.engine.architectures import watched
 from agentfault.engine.requests import Watch
-from agentfault.engine.weights import by_parameter
 from agentfault.errors import unknown
 from agentfault.faults.base import Fault
 from agentfault.faults.resolving import expand
 from agentfault.faults.showing import steady_weights, values_under
-from agentfault.faults.weight import WeightFault
+from agentfault.faults.weight import WeightFault, by_parameter
 from agentfault.guards.protocol import CallStep, Guard, LocalModel, ReplyStep
 from agentfault.middleware import Answer, Ask, Asking, Log, Middleware, ToolUse, Using
 from agentfault.records import BLOCKED, Intervention

@@ -11,17 +11,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from agentfault.faults.inject import open_blocks
 from agentfault.server import faulting
 from agentfault.server.apis.routes import api_at, asks_elsewhere, error_response
-from agentfault.server.blocks import Block
 from agentfault.server.delivery import Delivery, send_body, send_head
-from agentfault.server.exchange import Incoming, Outgoing, Refusal, Source
-from agentfault.server.journal import Record
+from agentfault.server.exchange import Incoming, Outgoing, Refusal, Served
+from agentfault.server.journal import Journal
 from agentfault.server.reading import read
 from agentfault.server.redaction import Redactor
 
 
-class Protocol(H11Protocol):
+class Connection(H11Protocol):
     """Hands each request its connection, since ASGI has no way to reset or cut one."""
 
     def connection_made(self, transport: Any) -> None:
@@ -31,13 +31,12 @@ class Protocol(H11Protocol):
 
 @dataclass(eq=False)
 class App:
-    source: Source
-    record: Record
+    source: Served
+    record: Journal
     redactor: Redactor
     members: Mapping[str, str]
     private: bool
     api_key: str | None = field(repr=False)
-    blocks: list[Block] = field(default_factory=list)
     _numbers: "count[int]" = field(default_factory=count)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,7 +61,7 @@ class App:
         delivery.record("hung_up")
 
     async def _answer(self, request: Incoming) -> Outgoing:
-        blocks = list(self.blocks)
+        blocks = open_blocks(self)
         try:
             if blocks and (request.api or asks_elsewhere(request)):
                 return await faulting.answer(request, self.source, [block.conversation(request) for block in blocks])

@@ -12,7 +12,7 @@ from agentfault.records import Firing
 from agentfault.server import events
 from agentfault.server.apis.routes import body_in
 from agentfault.server.exchange import MAX_REPLY_BYTES, BrokenStream, Ending, Incoming, Outgoing, parsed, usage_in
-from agentfault.server.journal import Record, ServedCall
+from agentfault.server.journal import Journal, ServedCall
 from agentfault.server.redaction import Redactor
 
 KEPT_HEADERS = ("content-type", "retry-after", "retry-after-ms", "x-should-retry")
@@ -34,7 +34,7 @@ async def send_body(send: Send, body: Any, *, more: bool = False) -> None:
 class Delivery:
     """A call is recorded just before its last bytes go, so a client that has its reply finds it in the record."""
 
-    def __init__(self, request: Incoming, number: int, record: Record, redactor: Redactor) -> None:
+    def __init__(self, request: Incoming, number: int, record: Journal, redactor: Redactor) -> None:
         self._request, self._number, self._record, self._redactor = request, number, record, redactor
         self._started = time.monotonic()
         self._response: Outgoing | None = None

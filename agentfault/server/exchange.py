@@ -107,7 +107,7 @@ class Outgoing:
         return bytes(data), self.ending
 
 
-class Source(Protocol):
+class Served(Protocol):
     """What a server serves: an upstream, a local model or a record. `module` has the weights, if they are at hand."""
 
     name: str

@@ -8,14 +8,14 @@ from dataclasses import replace
 from agentfault.faults.api import ApiFault
 from agentfault.faults.api_effects import ApiReply
 from agentfault.faults.api_injector import WIRE_ERRORS
-from agentfault.faults.team import KINDS
+from agentfault.faults.base import HARDWARE, at_site
 from agentfault.faults.team_rewrites import Rewriter
 from agentfault.server import events
 from agentfault.server.apis import chat
 from agentfault.server.apis.parts import call_of, spelt
 from agentfault.server.apis.routes import body_in, error_response, reply_in, with_body
-from agentfault.server.blocks import Conversation
-from agentfault.server.exchange import Api, Incoming, Outgoing, Refusal, Source, encoded, usage_in
+from agentfault.server.exchange import Api, Incoming, Outgoing, Refusal, Served, encoded, usage_in
+from agentfault.server.injection import Conversation
 from agentfault.server.reading import checked_chat
 
 _STATUS = {
@@ -26,7 +26,7 @@ _STATUS = {
 }
 
 
-async def answer(request: Incoming, source: Source, conversations: Sequence[Conversation]) -> Outgoing:
+async def answer(request: Incoming, source: Served, conversations: Sequence[Conversation]) -> Outgoing:
     """`conversations` has one for each open block. What no fault changes keeps its bytes."""
     agent, api = request.agent, request.api
     faults = [fault for conversation in conversations for fault in conversation.reaching(agent)]
@@ -47,11 +47,10 @@ async def answer(request: Incoming, source: Source, conversations: Sequence[Conv
     if on_wire and on_wire.config.type != "http_cut_stream":
         return await _failed(request, on_wire)
 
-    hardware = tuple(fault for fault in faults if fault.level == "hardware")
-    response = await source.answer(await _prompted(replace(request, hardware=hardware), rewriters))
+    response = await source.answer(await _prompted(replace(request, hardware=at_site(faults, *HARDWARE)), rewriters))
     if on_wire:
         return await _cut(request, api, on_wire, response)
-    rewriters = [rewriter for rewriter in rewriters if KINDS[rewriter.fault.name].edits in ("text", "call")]
+    rewriters = [rewriter for rewriter in rewriters if rewriter.fault.edits in ("text", "call")]
     if response.status != 200 or not (rewriters or any(injector.awaits_reply(agent) for injector, _ in injectors)):
         return response
 

@@ -49,7 +49,7 @@ class ServedCall:
 _CALL = TypeAdapter(ServedCall)
 
 
-class Record:
+class Journal:
     """Safe to read from any thread. A call is in the file by the time that it is in memory, unless writing fails."""
 
     def __init__(self, path: Path | None) -> None:

@@ -14,18 +14,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import uvicorn
 
-from agentfault.display import MOST_ROWS, printable
+from agentfault.display import view
 from agentfault.errors import checks_keywords, whole_number
 from agentfault.faults.base import Fault
-from agentfault.server.app import App, Protocol
-from agentfault.server.blocks import Block
-from agentfault.server.exchange import Source
-from agentfault.server.journal import Record, ServedCall, read_record
+from agentfault.server.app import App, Connection
+from agentfault.server.exchange import Served
+from agentfault.server.injection import ServerInjection
+from agentfault.server.journal import Journal, ServedCall, read_record
 from agentfault.server.reading import is_loopback
 from agentfault.server.redaction import Redact, Redactor, url_keys
 from agentfault.server.replay import Replay
 from agentfault.server.upstream import Upstream
-from agentfault.views import markup
 
 if TYPE_CHECKING:
     from agentfault.engine.model import Model
@@ -48,19 +47,26 @@ def serve(
 ) -> "Server":
     """Start an endpoint with OpenAI's and Anthropic's APIs, on which `inject()` puts faults in force for any agent.
 
-        with serve("http://localhost:8000/v1") as server, inject(server, ApiFault("http_500_single")):
-            my_agent(base_url=server.url)
-        server.calls
+    The agent's tools really execute, with corrupted arguments and sometimes twice. Keep them away from real data.
 
     Args:
         source: A model from `load_model()`, or the base URL of an upstream to forward to.
         replay: In place of a source, the file of an earlier `record`, or an earlier server's `calls`.
-        record: A new file, to which each call is written.
+        record: A new file for its owner alone, to which each call is written. One with content is refused.
         redact: Texts and compiled patterns to keep out of the record, besides keys.
         agents: For `agent=`, each member's name with its model's name or with words from its system prompt.
         api_key: A key that every client must send.
         host: The address to listen on.
         port: 0 takes any that is free.
+
+    Example:
+        ```python
+        import httpx
+
+        with af.serve(model) as server, af.inject(server, af.ApiFault("http_500_single")):
+            httpx.post(f"{server.url}/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}]})
+        [call.status for call in server.calls]  # [500]
+        ```
     """
     if (source is None) == (replay is None):
         raise TypeError("serve() takes a model, an upstream's URL or replay=, and just one of them.")
@@ -72,7 +78,7 @@ def serve(
     if keys and not (api_key or is_loopback(str(host))):
         raise ValueError(f"Anyone who can reach {host!r} could use the key in the upstream's URL. Set api_key too.")
     redactor = Redactor.of(redact, filter(None, [*keys, api_key]))
-    served: Source
+    served: Served
     if replay is not None:
         calls = read_record(Path(replay).expanduser()) if isinstance(replay, str | PathLike) else replay
         served = Replay(calls, redactor)
@@ -87,7 +93,7 @@ def serve(
         private = is_loopback(listener.getsockname()[0])
         if not (private or api_key):
             warnings.warn(f"The server asks for no key, and anyone who can reach {host!r} can use it.", stacklevel=3)
-        kept = Record(None if record is None else Path(record).expanduser())
+        kept = Journal(None if record is None else Path(record).expanduser())
         app = App(served, kept, redactor, members, private, api_key)
         on_error.pop_all()
     return Server(app, listener)
@@ -118,13 +124,18 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class Server:
-    """A running endpoint, on a thread of its own. `url` is the base URL for a client, and ends in /v1."""
+    """What `serve()` returns: an endpoint on a thread of its own, until its `with` block ends or `close()`.
+
+    Attributes:
+        url: The base URL for a client. It ends in /v1.
+        name: What it serves, without any key.
+    """
 
     def __init__(self, app: App, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        self._app = app
+        self.name, self._app = app.source.name, app
         self._closing: Future[None] = Future()
         self._thread = threading.Thread(
             target=asyncio.run, args=[self._serve(listener)], name="agentfault-server", daemon=True
@@ -133,12 +144,17 @@ class Server:
 
     @property
     def calls(self) -> list[ServedCall]:
-        """The latest calls that have ended, in the order in which they came. They outlast the server."""
+        """The latest calls that have ended, up to 10,000 or 64 MB, in the order in which they came. They outlast it."""
         return self._app.record.calls()
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close()` has been called."""
+        return self._closing.done()
 
     def close(self) -> None:
         """Stop, and drop the connections that are still open."""
-        if not self._closing.done():
+        if not self.closed:
             self._closing.set_result(None)
         self._thread.join()
         self._app.record.close()
@@ -149,15 +165,15 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _inject(self, faults: Iterable[Fault]) -> Block:
-        if self._closing.done():
+    def _inject(self, faults: tuple[Fault, ...]) -> ServerInjection:
+        if self.closed:
             raise ValueError("This server is closed. Start another with serve().")
-        return Block(faults, self._app.source, self._app.members, self._app.blocks)
+        return ServerInjection(self._app, faults, self._app.source, self._app.members)
 
     async def _serve(self, listener: socket.socket) -> None:
         config = uvicorn.Config(
             self._app,
-            http=Protocol,
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -177,28 +193,5 @@ class Server:
         await serving
         await self._app.source.close()
 
-    def _summary(self) -> tuple[str, list[list[str]]]:
-        calls = self.calls
-        state = "closed" if self._closing.done() else f"at {self.url}"
-        title = f"Server of {self._app.source.name}, {state}: {len(calls):,} calls, "
-        title += f"{sum(bool(call.firings) for call in calls):,} of them faulted"
-        rows = [
-            [
-                str(call.number),
-                call.agent,
-                str(call.status or ""),
-                call.ending,
-                ", ".join(f.fault for f in call.firings),
-            ]
-            for call in calls[-MOST_ROWS:]
-        ]
-        return title, rows
-
-    def __repr__(self) -> str:
-        title, rows = self._summary()
-        return printable("\n".join([title, *(f"  {'  '.join(row)}".rstrip() for row in rows)]))
-
-    def _repr_html_(self) -> str:
-        title, rows = self._summary()
-        head = ["call", "agent", "status", "ending", "faults"] if rows else []
-        return markup.code(title) + markup.table(head, [[*map(markup.code, row)] for row in rows])
+    __repr__ = view("server.server_text")
+    _repr_html_ = view("server.server_html")

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -86,3 +88,28 @@ def test_faults_are_compared_a_number_of_times_that_grows_with_their_number(mode
         run = af.run_agent(model, TASK, max_tokens=2)
     assert len(run.faults) == 600 and len(repr(run)) < 10_000
     assert len(compared) < 20 * 600
+
+
+WITHOUT_TORCH = """
+import sys
+import agentfault as af
+from agentfault.bits import WeightChange
+from agentfault.faults.inject import Injection, injected
+from agentfault.faults.kinds import parse_faults
+
+class StandIn:
+    def _inject(self, faults):
+        return Injection(self, faults, [WeightChange("w", (0,), "bfloat16", 0x3F80, 0x7F80)])
+
+one, other, tool = StandIn(), StandIn(), af.ToolFault("error")
+faults = parse_faults("BitFlip('w', 0, 14), BitErrors(1e-9), CacheFlip(0, 'key', (0, 0), 14)")
+with af.inject(one, faults) as block, af.inject("mockllm/model", tool):
+    assert (injected(one), injected(other), injected("mockllm/model")) == (faults, (), (tool,))
+    assert "0x7F80  inf" in repr(block)
+assert injected(one) == () and not {"torch", "inspect_ai"} & sys.modules.keys()
+"""
+
+
+@pytest.mark.slow
+def test_a_model_without_weights_takes_faults_without_torch():
+    subprocess.run([sys.executable, "-c", WITHOUT_TORCH], check=True)

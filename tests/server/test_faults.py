@@ -11,7 +11,7 @@ import agentfault as af
 from agentfault.faults.api_effects import ERROR_OBJECT, FILTERED, SERVER_ERROR, ApiReply, ReplyCall
 from agentfault.faults.api_injector import ApiInjector
 from agentfault.faults.team import KINDS
-from agentfault.server import blocks
+from agentfault.server import injection
 from agentfault.server.apis import chat
 from agentfault.server.events import events_in
 from tests.server.support import CHAT, ask, body, client_of, connect, raw_request
@@ -157,7 +157,7 @@ def test_counters_belong_to_a_block_or_a_conversation(server, http, monkeypatch)
             assert statuses("a", "c", "c") == [429, 500, 429]
         assert statuses("a") == [200]
     assert statuses("d") == [200]
-    monkeypatch.setattr(blocks, "MAX_CONVERSATIONS", 2)
+    monkeypatch.setattr(injection, "MAX_CONVERSATIONS", 2)
     with block:
         assert statuses("a", "b", "a", "c", "a", "b") == [500, 500, 200, 500, 200, 500]
     with af.inject(server, af.ApiFault("http_500_intermittent", probability=0.5)):
