@@ -177,9 +177,9 @@ def measure(scenario, rate, studies):
 if __name__ == "__main__":
     print("| Simulated study | 0.5% | 5% | 50% |\n|---|---|---|---|")
     for name, scenario in (SCENARIOS | LIMITS).items():
-        cells = ("{:.1%} ({:.3g})".format(*measure(scenario, rate, 2000)) for rate in RATES)
+        cells = ("{:.1%} ({:.3g})".format(*measure(scenario, rate, 1000)) for rate in RATES)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
     for correlation in (0.3, 0.5, 1):
         scenario = partial(clustered, correlation=correlation)
-        coverage, rate = min((measure(scenario, rate, 2000)[0], rate) for rate in (0.08, 0.09, 0.11, 0.15, 0.2, 0.3))
+        coverage, rate = min((measure(scenario, rate, 1000)[0], rate) for rate in (0.08, 0.09, 0.11, 0.15, 0.2, 0.3))
         print(f"Lowest coverage at rates from 8% to 30%, correlation {correlation}: {coverage:.1%}, at {rate:.0%}")

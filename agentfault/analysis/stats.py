@@ -157,7 +157,7 @@ def rate(values: ArrayLike, sample: Sample, *, task_bound: bool = False) -> Esti
 def mean(values: ArrayLike, sample: Sample, *, reach: float = 1, task_bound: bool = False) -> Estimate:
     """The mean of values from 0 up. An unseen value may be as large as `reach`, or as the largest seen.
 
-    Among the runs of fresh faults, one may be twice `reach`, and those that come with it are of the usual size.
+    Among the runs of fresh faults, one may be twice a `reach` that was seen, and the rest of its task of usual size.
     """
     amounts = _checked(values, sample, 0)
     if not sample.n:
@@ -165,7 +165,7 @@ def mean(values: ArrayLike, sample: Sample, *, reach: float = 1, task_bound: boo
     large = max(reach, amounts.max())
     if amounts.any() and not task_bound and not any(c.alike for c in sample.clusterings):
         usual = max(reach, np.average(amounts, weights=sample.weights * (amounts > 0)))
-        large = usual + (max(large, 2 * reach) - usual) * sample.weights.max() / sample.unseen_weight(
+        large = usual + (max(large, 2 * min(reach, amounts.max())) - usual) * sample.weights.max() / sample.unseen_weight(
             amounts, task_bound
         )
     limits = []
