@@ -55,10 +55,12 @@ def script(request, prompt):
     return "the " * 40 if request.faults else PAY_BILL[min(request.noise[-1], 2)]
 
 
-def stand_in(model=None, **keywords):
-    """Has the default model's layers and parameter names, and is tiny."""
-    module = tiny_module(num_hidden_layers=28, layer_types=["attention"] * 28, num_key_value_heads=4)
-    model = LOAD_MODEL(module, **{"tokenizer": tiny_tokenizer()} | keywords)
+def stand_in(**keywords):
+    """Is tiny, with the default model's layers and parameter names. Its tokenizer knows words, so prompts are short."""
+    tokenizer = tiny_tokenizer().train_new_from_iterator(PAGES.values(), 4000, show_progress=False)
+    sizes = {"num_hidden_layers": 28, "layer_types": ["attention"] * 28, "vocab_size": len(tokenizer)}
+    module = tiny_module(**sizes, num_attention_heads=2, eos_token_id=tokenizer.eos_token_id)
+    model = LOAD_MODEL(module, **{"tokenizer": tokenizer} | keywords)
     model.engine = StandInEngine(script, model, context=1_000_000)
     return model
 
