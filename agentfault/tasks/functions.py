@@ -62,6 +62,9 @@ def function_tool(function: Callable[..., Any]) -> ToolDef:
         parameter.description = documented or parameter.description or _words(key)  # Inspect insists on one.
 
     name = words.name
+    if all(p.kind is not p.VAR_POSITIONAL for p in parameters):  # A decorator's wrapper may take only keywords.
+        passed = (p.replace(kind=p.KEYWORD_ONLY) if p.kind is p.POSITIONAL_OR_KEYWORD else p for p in shown)
+        signature = Signature([*hidden, *passed])
 
     async def execute(**kwargs: Any) -> Any:
         try:

@@ -22,7 +22,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, computed_field
 import agentfault as af
 from agentfault.agents.messages import tool_schema
 from agentfault.tasks.functions import function_tool
-from tests.scripted import call
+from tests.scripted import call, scripted_model
 from tests.tasks.support import results, run_script
 
 
@@ -243,3 +243,16 @@ def test_an_endless_generator_is_a_failed_call():
         yield from itertools.repeat(None)
 
     assert answers(count, {})[0].failure == "tool_error"
+
+
+def test_a_decorators_wrapper_gets_the_arguments_by_keyword():
+    def add(state, amount: int, times: int = 1):
+        return state["sum"] + amount * times
+
+    @functools.wraps(add)
+    def logged(state, **arguments):
+        return [add(state, **arguments), sorted(arguments)]
+
+    task = af.make_task("Add.", tools=[logged], state=lambda: {"sum": 1}, check=lambda state: True)
+    run = af.run_agent(scripted_model([call("add", amount=2, times=3), "Done."]), task)
+    assert run.turns[0].results[0].text == '[7, ["amount", "times"]]'
