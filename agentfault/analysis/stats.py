@@ -165,9 +165,8 @@ def mean(values: ArrayLike, sample: Sample, *, reach: float = 1, task_bound: boo
     large = max(reach, amounts.max())
     if amounts.any() and not task_bound and not any(c.alike for c in sample.clusterings):
         usual = max(reach, np.average(amounts, weights=sample.weights * (amounts > 0)))
-        large = usual + (max(large, 2 * min(reach, amounts.max())) - usual) * sample.weights.max() / sample.unseen_weight(
-            amounts, task_bound
-        )
+        alone = sample.weights.max() / sample.unseen_weight(amounts, task_bound)
+        large = usual + (max(large, 2 * min(reach, amounts.max())) - usual) * alone
     limits = []
     for unseen, level in ((0, TAIL), (large, 1 - TAIL)):
         centre, variance, _ = _with_unseen(amounts, sample, unseen, task_bound)

@@ -57,7 +57,7 @@ def test_a_value_that_one_run_left_alone_is_shown_as_it_was():
 )
 def test_runs_that_are_not_twins_are_refused(fields, named):
     with pytest.raises(ValueError, match=named):
-        af.trace(clean_run(), replace(faulty_run("masked"), **fields))
+        af.trace(run(say("Hi", prompt_hash="own")), replace(faulty_run("masked"), **fields))
 
 
 def test_wrong_arguments_are_named():
