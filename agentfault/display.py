@@ -41,6 +41,6 @@ def progress_bar(shown: bool | None = None, **options: Any) -> Any:
     """A tqdm bar, by default only in a notebook or a terminal. It is text, since a saved notebook loses a widget."""
     from tqdm import tqdm
 
-    if "ipykernel" in sys.modules:  # There stderr is pink.
+    if type(sys.stdout).__module__.startswith("ipykernel"):  # There stderr is pink.
         return tqdm(file=sys.stdout, disable=shown is not None and not shown, **options)
     return tqdm(disable=None if shown is None else not shown, **options)

@@ -69,9 +69,13 @@ def _canonical(value: Any) -> Any:
 class ToolResult:
     """What the model was told in answer to a call.
 
-    `action` is set if the call worked and does something to the world: its name and arguments in a fixed
-    spelling, without free text, so that two calls that do the same thing have the same action. `executions` is how
-    often the tool really did it, which only a fault or a guard makes other than 1.
+    Attributes:
+        text: What it read.
+        failure: None if the call worked. "syntax": it does not parse. "unknown_tool": no such tool was on offer.
+            "schema": its arguments do not fit. "tool_error": the tool reported an error, or its suite reads one.
+        action: Set if the call worked and does something to the world: its name and arguments in a fixed
+            spelling, without free text, so that two calls that do the same thing have the same action.
+        executions: How often the tool really did it, which only a fault or a guard makes other than 1.
     """
 
     text: str
@@ -134,14 +138,19 @@ class Intervention:
 class Turn:
     """One reply of the model, and the results of its calls.
 
-    `results` pairs with `calls` in order, and is shorter if a crash or a limit came between them.
-    `pieces` has the text of each token. `top` has the likeliest tokens by position in the reply.
-    `nonfinite_at` is the first position whose logits held NaN or infinity. `guesses` counts the positions at which
-    no token was as likely as `GUESS`.
-
-    `text`, `calls` and `stop_reason` are as delivered, and `token_ids` as the model wrote them. `extra_input` and
-    `extra_output` are further tokens that the turn cost: discarded attempts, and a hosted model's reply.
-    `feedback` is the user message that followed its failed calls, under the setting of that name.
+    Attributes:
+        agent: Who replied.
+        token_ids: As the model wrote them, with the end token if one came. `pieces` has the text of each.
+        text: As delivered, after any fault. So are `calls` and `stop_reason`.
+        calls: Each has a `name`, `arguments` and any `parse_error`.
+        results: Pairs with `calls`, and is shorter if a crash or a limit came between them.
+        stop_reason: "stop"; our limits "max_tokens", "context" and "guard"; or an API's "length" and "content_filter".
+        nonfinite_at: The first position whose logits held NaN or infinity.
+        guesses: The number of positions at which no token was as likely as `GUESS`.
+        top: The likeliest tokens, by position in the reply.
+        extra_input: Further tokens read, by discarded attempts.
+        extra_output: Further tokens written: discarded attempts, and a hosted model's reply.
+        feedback: The user message that followed its failed calls, under the setting of that name.
     """
 
     agent: str
@@ -196,11 +205,28 @@ class TaskInfo:
 class Run:
     """One agent on one task, under zero or more faults.
 
-    `opening` has the messages before the first reply, and `changes` what each fault did to its weight.
-    `actions` lists what the run did to the world (see `ToolResult.action`), or what a reply without tools asks for.
-    `limit` names the limit that stopped the run, and `error` the exception, from a tool or an injected API fault,
-    that ended it. `fired` has the faults that altered a value or a message, and `firings` the proof.
-    `seconds` is how long the solver took, in a study that states a time limit.
+    Example:
+        ```python
+        clean.scores, clean.limit, [turn.text for turn in clean.turns]
+        ```
+
+    Attributes:
+        task: The task's name. `opening` has the messages before the first reply.
+        turns: The replies.
+        scores: Such as `utility` and `attack_success`.
+        settings: Those of `run_agent`.
+        numerics: All that must match for the run to repeat bit for bit.
+        faults: Those in force. `changes` says what each did to its weight.
+        fired: Those that altered a value or a message. For all but weight faults, `firings` has the proof.
+        effects: What changed in the environment.
+        actions: The calls that did it (see `ToolResult.action`), or what a reply without tools asks for.
+        limit: What stopped the run, or None. "max_turns": a reply beyond it was asked for. "max_tokens", "context" or
+            "guard": that cut the last reply, or the history filled the context. "max_calls": a reply had more than
+            32 calls, and the first 32 ran. "time_limit" and the like: the task's own limit of that name.
+        error: The exception, from a tool or an injected API fault, that ended the run.
+        handovers: A team's messages.
+        interventions: What guards, retries and a team's rules did.
+        seconds: How long the solver took, in a study that states a time limit.
     """
 
     task: str
@@ -224,6 +250,7 @@ class Run:
 
     @property
     def input_tokens(self) -> int:
+        """Summed over the turns, so the history counts again in each. Discarded attempts count too."""
         return sum(turn.input_tokens + turn.extra_input for turn in self.turns)
 
     @property

@@ -110,17 +110,24 @@ class Settings:
         1.0, partial(finite_number, high=1), "Sample among the likeliest tokens that reach this probability."
     )
     repetition_penalty: float = _setting(
-        1.0, partial(finite_number, low=0.01, high=100), "Above 1, tokens of the prompt and the reply get less likely."
+        1.0,
+        partial(finite_number, low=0.01, high=100),
+        "Above 1, tokens of the prompt and the reply get less likely, also in greedy decoding.",
     )
     run_seed: int = _setting(
         0, whole_number, "Fixes the sampling noise, which a clean and a faulted run then share.", always=True
     )
     engine: str = _setting("fast", _engine, '"fast", or "plain", the reference with the same tokens.', always=True)
     reply_prefix: str = _setting(
-        "", partial(_of_type, str, "text, such as '{'"), "Text that every reply starts with.", always=True
+        "",
+        partial(_of_type, str, "text, such as '{'"),
+        "Text that every reply starts with. Its tokens count as prompt.",
+        always=True,
     )
     thinking: bool | None = _setting(
-        None, partial(_of_type, bool, "True, False or None"), "Sets the chat template's switch for thinking."
+        None,
+        partial(_of_type, bool, "True, False or None"),
+        "Sets the chat template's switch for thinking. Refused where it has none.",
     )
     feedback: Any = _setting(
         "tool",

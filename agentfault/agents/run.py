@@ -37,9 +37,13 @@ def run_agent(
 ) -> Run:
     """Run `model` as an agent on one task, under the faults that `inject()` has put in force.
 
-        clean = run_agent(model, "agentdojo/slack-u3-i1")
-        with inject(model, fault):
-            faulty = run_agent(model, "agentdojo/slack-u3-i1")
+    A tool's exception ends the run as a crash. One from the task's set-up, solver or scorer is raised.
+
+    Example:
+        ```python
+        with af.inject(model, fault):
+            run = af.run_agent(model, "classroom/pay-bill", max_tokens=64)
+        ```
 
     Args:
         model: From `load_model` or `Results.playback`. For API, tool and team faults, also any Inspect

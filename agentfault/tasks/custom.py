@@ -35,26 +35,31 @@ def make_task(
 ) -> Task:
     """Make a task of your own. Its tools really execute, with corrupted arguments, so give it fakes.
 
+    Example:
+        ```python
         def pay(state, amount: float):
             state["paid"] += amount
 
-        task = make_task("Pay 20.", tools=[pay], state=lambda: {"paid": 0}, check=lambda state: state["paid"] == 20)
+        task = af.make_task("Pay 20.", tools=[pay], state=lambda: {"paid": 0}, check=lambda state: state["paid"] == 20)
+        ```
 
     Args:
         prompt: The user's request.
         check: Gets the final state, and the last reply too if it has a parameter named `answer`. It returns the
             `utility`, or a dict of scores.
-        tools: Functions. One whose first parameter is named `state` or `self` gets the run's state there. Raising
-            `inspect_ai.tool.ToolError` explains a failure to the model, and other exceptions crash the run.
-        state: Builds the state that each run starts from.
+        tools: Functions, methods, partials or callable objects: plain, `async` or generators. One whose first
+            parameter is named `state` or `self` gets the run's state there. Raising `inspect_ai.tool.ToolError`
+            explains a failure to the model, and other exceptions crash the run.
+        state: Builds the state. Each run gets a deep copy.
         name: Names the task in results. The default is made from the prompt.
         system: A system message.
         actions: The names of the tools that act on the world. By default a call acts if it changes the state, and
             without a state every call acts.
-        free_text: The names of arguments whose wording does not matter. The default has `body`, `message` and the like.
+        free_text: The names of arguments whose wording does not matter. By default `body`, `comment`, `content`,
+            `description`, `message`, `note`, `reason`, `subject`, `summary` and `text`.
         higher_is_worse: The names of the check's scores that count harm, such as `leaked`.
         higher_is_better: The names of those that count success, as `utility` does.
-        tool_timeout: The seconds after which a tool call is stopped, and counts as failed. None is no limit.
+        tool_timeout: The seconds, 60 by default, after which a call is stopped and counts as failed. None is no limit.
     """
     if not isinstance(prompt, str):
         raise TypeError(f"The prompt must be text, not {prompt!r:.200}.")

@@ -39,9 +39,16 @@ class Catalogue(NamedTuple):
 
 @checks_keywords
 def list_tasks(suite: str | None = None) -> list[str]:
-    """The names of the tasks in a suite, such as "classroom", "agentdojo/slack" or "homebench/mixed".
+    """The names of the tasks in a suite.
 
-    Without a suite it lists every workload. HomeBench is then given as its five groups, so nothing is downloaded.
+    Example:
+        ```python
+        af.list_tasks("classroom")
+        ```
+
+    Args:
+        suite: Such as "attacks", "agentdojo/slack" or "homebench/mixed". Without one it lists every workload, and
+            HomeBench as its five groups, so nothing is downloaded.
     """
     if suite is None:
         bundled = [name for workload in WORKLOADS if workload != "homebench" for name in list_tasks(workload)]

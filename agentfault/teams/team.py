@@ -34,7 +34,10 @@ def _names(keyword: str, names: object) -> tuple[str, ...]:
 class Member:
     """One agent of a team. It sees the task's system prompt, its `role`, the user's request and what it is sent.
 
-        Member("planner", "You are the planner. List the steps.", max_tokens=64)
+    Example:
+        ```python
+        af.Member("planner", "You are the planner. List the steps.", max_tokens=64)
+        ```
 
     Args:
         name: What faults and records call it.
@@ -44,7 +47,8 @@ class Member:
         lists_tools: Whether a member that calls no tool is told their names.
         critic: Whether it reviews the member before it. A reply that does not begin with "Yes" sends the work back.
         max_tokens: The most tokens in one of its replies, where the run allows more.
-        model: From `load_model`, or an Inspect model or its name. By default, the run's model.
+        model: From `load_model`, or an Inspect model or its name. By default, the run's model. A hosted one makes
+            the run inexact.
     """
 
     name: str
@@ -99,13 +103,17 @@ class Member:
 class Team:
     """Members that hand a task along a route. The last one's reply is the answer, unless it is a critic's.
 
-        Team("pair", [Member("worker", "Do the task.", tools=True), Member("critic", "Say Yes or No.", critic=True)])
+    Example:
+        ```python
+        worker, critic = af.Member("worker", "Work.", tools=True), af.Member("critic", "Yes or No?", critic=True)
+        af.run_agent(model, "classroom/pay-bill", team=af.Team("pair", [worker, critic]), max_tokens=8)
+        ```
 
     Args:
         name: Names the team in results.
         members: Its `Member`s.
-        route: Their names in the order in which they work, which may return to one. By default, each once.
-        rounds: How often a critic may send work back, and how often a message may go astray before it is forced on.
+        route: Their names in the order of work, up to 64 stops. It may return to one. By default, each once.
+        rounds: How often a critic may send work back, and a message may go astray before it is forced on. At most 16.
         filters: Whether fixed code drops a duplicate, and a message that reaches a member it was not meant for.
     """
 

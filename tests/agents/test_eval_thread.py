@@ -70,10 +70,11 @@ def test_a_run_changes_no_logging_signals_or_files_and_inspect_still_works(tmp_p
 def test_a_real_kernel_survives(tmp_path, capfd):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-    printed = [output.text for cell in notebook.cells for output in cell.outputs if output.output_type == "stream"]
-    assert printed == ["all done\n"]
+    outputs = [output for cell in notebook.cells for output in cell.outputs]
+    assert {output.get("name") for output in outputs} == {"stdout"}
+    printed = "".join(output.text for output in outputs)
+    assert "tokens in" in printed and printed.endswith("\rall done\n") and printed.count("\n") == 1
     assert "Traceback" not in str([cell.outputs for cell in notebook.cells])
-    assert "application/vnd.jupyter.widget-view+json" in notebook.cells[1].outputs[0].data
     kernel_log = capfd.readouterr().err
     assert "cannot enter context" not in kernel_log
     assert "Task was destroyed" not in kernel_log

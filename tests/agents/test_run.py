@@ -175,7 +175,7 @@ def test_each_thread_runs_under_its_own_faults():
     threads = [threading.Thread(target=work, args=faults) for faults in [(FAULT,), (FAULT, OTHER)]]
     for thread in threads:
         thread.start()
-    runs[0] = af.run_agent(model, bank())
+    work()
     for thread in threads:
         thread.join()
     assert {count: run.turns[0].text for count, run in runs.items()} == {0: "0", 1: "1", 2: "2"}
