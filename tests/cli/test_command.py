@@ -75,7 +75,7 @@ def test_a_flag_shows_where_a_bug_arose(command, bug, capsys, monkeypatch):
 
 def test_a_misspelt_keyword_names_a_real_one(here):
     results = af.load_results("study")
-    with pytest.raises(TypeError, match="Did you mean '(by|over)'"):
+    with pytest.raises(TypeError, match=r"Did you mean '(by|over)'"):
         results.outcomes(sel="layer")
     with pytest.raises(TypeError, match=r"Stratum\(\) has no keyword 'selff'. Did you mean '(?!self)"):
         af.Stratum("a", 1, selff=1)

@@ -6,6 +6,7 @@ import pytest
 
 import agentfault as af
 from tests.builders import CHANGE, DONE, FAULT, NUMERICS, READ, SETTINGS, clean_run, faulty_run, run, say
+from tests.scripted import scripted_model
 from tests.studies.synthetic import StudyBuilder
 
 OTHER = af.BitFlip(FAULT.parameter, (9, 9), bits=14, format="bfloat16")
@@ -128,3 +129,15 @@ for group, part, settings in ("teams", "manager", {"team": "manager"}), ("guards
 print("loaded:", [name for name in ("torch", "transformers", "inspect_ai") if name in sys.modules])
 """
     assert "loaded: []" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.slow
+def test_an_own_task_plays_back_until_it_is_edited_and_a_rescored_study_is_not_extended(tmp_path):
+    task, model = af.make_task("Say yes.", check=lambda state: True, name="yes"), scripted_model(["Yes."])
+    results = af.run_campaign(model, task, faults=1, out=tmp_path / "study", progress=False)
+    assert af.run_agent(results.playback(), task) == af.run_agent(model, task)
+    with pytest.raises(ValueError, match="edited"):
+        af.run_agent(results.playback(), af.make_task("Say no.", check=lambda state: True, name="yes"))
+    assert not results.rescore(lambda run: 0, out=tmp_path / "new").unfinished
+    with pytest.raises(ValueError, match="grader"):
+        af.run_campaign(model, task, faults=2, out=tmp_path / "new", progress=False)
