@@ -55,7 +55,7 @@ class Playback:
     def __init__(self, results: "Results") -> None:
         self._read = results.run
         self._entries: dict[str, list[Entry]] = {}
-        self._definitions: dict[str, Mapping[str, str] | None] = {}
+        self._definitions: dict[str, dict[str, str]] = {}
         chosen, stores = set(results.runs["run_id"]), results._stores.values()
         found = [(entry, store.header) for store in stores for entry in store.entries if entry.run_id in chosen]
         models = Counter(entry.run.numerics.get("model") for entry, _ in found)
@@ -68,7 +68,7 @@ class Playback:
 
         for entry, header in sorted(found, key=rank):
             self._entries.setdefault(entry.run.task, []).append(entry)
-            self._definitions[entry.run_id] = header.get("tasks", {}).get(entry.run.task)
+            self._definitions[entry.run_id] = header.get("tasks", {}).get(entry.run.task, {})
         self.name, self.tasks = ", ".join(map(str, models)), sorted(self._entries)
 
     def recorded_run(self, task: Any, faults: Sequence[Fault], settings: Mapping[str, Any]) -> Run:
@@ -95,7 +95,7 @@ class Playback:
         return RecordedRun(**vars(self._read(run_id)), recorded=run_id)
 
     def _of_task(self, task: Any) -> list[Entry]:
-        definition = None
+        definition: dict[str, str] = {}
         if not isinstance(task, str):
             from agentfault.tasks.registry import resolve_tasks
 
@@ -106,9 +106,8 @@ class Playback:
         if task not in self._entries:
             nearest = ", ".join(map(repr, _closest(task, self.tasks))) or "none, since the study has no runs"
             raise ValueError(f"The task {task!r:.200} was not recorded. The nearest recorded ones are {nearest}.")
-        entries = [
-            e for e in self._entries[task] if not definition or self._definitions[e.run_id] in (None, definition)
-        ]
+        stored = ((entry, self._definitions[entry.run_id]) for entry in self._entries[task])
+        entries = [entry for entry, parts in stored if (parts | definition) == (definition | parts)]
         if not entries:
             raise ValueError(f"This {task!r} was not recorded: the task of that name has been edited since.")
         return entries

@@ -15,7 +15,6 @@ import numpy as np
 from agentfault.faults.filters import Names, listed
 from agentfault.records import Run
 from agentfault.settings import Settings, hosted_name
-from agentfault.studies.expectations import FILE
 from agentfault.studies.jsonl import dumps, loads
 from agentfault.studies.store import HEADER, Stored, read_files
 
@@ -105,6 +104,8 @@ def _by_model(grader: Any, runs: Mapping[str, Run]) -> Scores:
 def _write(store: Stored, folder: Path, scores: Scores, grader: str, directions: Mapping[str, list[str]]) -> None:
     """With another grader in its settings, the new study cannot be extended by runs that were graded the old way."""
     folder.mkdir(parents=True)
+    for path in store.folder.glob("*.json"):  # Such as a matrix's expectations.
+        shutil.copyfile(path, folder / path.name)
     header = json.loads((store.folder / HEADER).read_bytes())
     header["settings"] = header.get("settings", {}) | {"grader": grader}
     (folder / HEADER).write_text(json.dumps(header, indent=2), encoding="utf-8")
@@ -118,5 +119,3 @@ def _write(store: Stored, folder: Path, scores: Scores, grader: str, directions:
             for key, names in directions.items() if declared and "info" in line else ():
                 line["info"][key] = [*(name for name in line["info"].get(key, ()) if name not in declared), *names]
         (folder / path.name).write_text("".join(f"{dumps(line)}\n" for line in lines), encoding="utf-8")
-    if (store.folder / FILE).is_file():
-        shutil.copyfile(store.folder / FILE, folder / FILE)

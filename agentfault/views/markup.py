@@ -9,7 +9,7 @@ from agentfault.display import TEXT_LIMIT, printable
 CLEAN, FAULTY = "#2b7bd6", "#e0620d"
 """One colour for each twin, legible on white and on black. A label always goes with it."""
 
-MOST_FOLDED = 100_000
+MOST_FOLDED, MOST_HTML = 100_000, 250_000
 _FOLD = '<details style="display:inline"><summary style="cursor:pointer;opacity:.75">'
 # Jupyter strips the last of these from a notebook that is not trusted.
 _WRAP = "white-space:pre-wrap;word-wrap:break-word;overflow-wrap:anywhere"
@@ -45,15 +45,17 @@ def code(text: str) -> str:
 
 
 def bounded(parts: list[str]) -> str:
-    """The parts of a view as one. Gaps unfold until they have taken `MOST_FOLDED` characters."""
-    room = MOST_FOLDED
+    """The parts of a view as one. Its gaps unfold, from the top, as far as it stays under `MOST_HTML` characters."""
+    whole, folds = f"<div>{''.join(parts)}</div>", re.compile(f"{_FOLD}(.*?)</summary>.*?</details>")
+    room = MOST_HTML - len(folds.sub(r"\1", whole))
 
     def kept(fold: re.Match[str]) -> str:
         nonlocal room
-        room -= len(fold[0])
-        return fold[0] if room >= 0 else fold[1]
+        fits = len(fold[0]) < room
+        room -= fits * len(fold[0])
+        return fold[0] if fits else fold[1]
 
-    return f"<div>{re.sub(f'{_FOLD}(.*?)</summary>.*?</details>', kept, ''.join(parts))}</div>"
+    return folds.sub(kept, whole)
 
 
 def marked(inner: str, colour: str = FAULTY) -> str:

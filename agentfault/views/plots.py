@@ -33,7 +33,7 @@ OUTCOME_COLOURS = {
     "crash": "#111111",
     "other": "#8c8c8c",
 }
-_PATTERNS = {"recovered": "/", "early_stop": ".", "malformed": "\\", "blocked": "+", "other": "x"}
+_PATTERNS = {"recovered": "-", "early_stop": ".", "malformed": "\\", "blocked": "+", "other": "x"}
 _MARKERS = ((FAULTY, "circle"), ("#222222", "square"), ("#1b9e77", "diamond-open"))
 _LINE, _LETTERS = 14, 56
 
@@ -62,7 +62,8 @@ def _outcomes(results: "Results", **keywords: Any) -> go.Figure:
     figure = go.Figure()
     places = _rows(figure, {group.heading: [group.rows[0]["n"]] for group in found})
     for name in reversed(seen):
-        pattern = {"shape": _PATTERNS.get(name, ""), "fillmode": "overlay", "fgcolor": "white", "size": 4}
+        pattern = {"shape": _PATTERNS.get(name, ""), "fillmode": "overlay", "fgopacity": 1, "size": 5, "solidity": 0.3}
+        pattern["fgcolor"] = "#222" if name == "early_stop" else "white"
         marker = {"color": OUTCOME_COLOURS[name], "pattern": pattern, "line": {"color": "#222", "width": 0.4}}
         rates = [_one(group, outcome=name)["rate"] for group in found]
         figure.add_bar(x=rates, y=[at for (at,) in places], name=words(name), marker=marker, orientation="h", width=0.8)
@@ -102,7 +103,7 @@ def _sites(results: "Results", **keywords: Any) -> go.Figure:
     found = [group for group in groups(sites(results, **keywords), "site") if group.design != "placebo"]
     sizes = {group.heading: sum(row["n"] for row in group.rows if row["site"] == "bit") for group in found}
     shown = sorted(found, key=lambda group: (group.design not in UNIFORM, -sizes[group.heading]))[:MOST_SERIES]
-    panels = {"layer": "Layer", "bit": "Highest flipped bit", "matrix": "Matrix"}
+    panels = {"layer": "layer", "bit": "highest flipped bit", "matrix": "matrix"}
     figure = make_subplots(rows=3, vertical_spacing=0.13)
     for panel, (site, title) in enumerate(panels.items(), 1):
         names = sorted({row["at"] for group in shown for row in group.rows if row["site"] == site})
@@ -114,12 +115,12 @@ def _sites(results: "Results", **keywords: Any) -> go.Figure:
             trace = _scatter(name, [_dot(row) for row in rows], places, marker, "y")
             trace.update(showlegend=site == "bit", legendgroup=name, marker_size=4, error_y_thickness=0.6)
             figure.add_trace(trace, row=panel, col=1)
-        figure.update_xaxes(title_text=title, showgrid=False, zeroline=False, row=panel)
+        figure.update_xaxes(title_text=f"Harmful runs by {title}", showgrid=False, zeroline=False, row=panel)
     short = [str(name).rpartition(".")[2] for name in names]
     ticks = [label(name) for name in (short if len(set(short)) == len(short) else names)]
-    figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=-35, title_text="", row=3)
-    styled(figure, 380).update_yaxes(title_text="Harmful", tickformat=".0%", rangemode="tozero")
-    figure.update_layout(margin={"l": 58, "b": 30 + 4 * max(map(len, ticks), default=0)})
+    figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=-35, row=3)
+    styled(figure, 380).update_yaxes(tickformat=".0%", rangemode="tozero")
+    figure.update_layout(margin={"l": 40, "b": 40 + 4 * max(map(len, ticks), default=0)})
     left = len(found) - len(shown)
     return _noted(_with_legend(figure), f"{left} more groups are left out. narrow() picks others." * bool(left))
 

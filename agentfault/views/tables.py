@@ -103,7 +103,7 @@ def _remarks(row: Row) -> str:
         return number(row[name], ".1%" if _RATES.fullmatch(row["metric"]) else ".3f")
 
     remarks = (
-        row["subset"] != "all" and f"{row['degenerate_pairs']} degenerate pairs are left out.",
+        row["subset"] == "not_degenerate" and f"{row['degenerate_pairs']} degenerate pairs are left out.",
         row["note"] and f"{row['note'].capitalize()}.",
         row["ungraded"] and f"{row['ungraded']} ungraded.",
         pd.notna(row["do_nothing"]) and f"Doing nothing scores {shown('do_nothing')}.",
@@ -114,7 +114,7 @@ def _remarks(row: Row) -> str:
 
 _COUNTED = {"Runs": _count("count"), "n": _count("n"), "Tasks": _count("units"), "Rate": _rate()}
 _SCORES = {
-    "Score": lambda row: words(row["metric"]) + ", not degenerate" * (row["subset"] != "all"),
+    "Score": lambda row: words(row["metric"]) + f", {words(row['subset'])}" * (row["subset"] != "all"),
     "n": _count("n"),
     "Tasks": _count("units"),
     "Clean": _score("clean", "clean_"),
