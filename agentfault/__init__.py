@@ -37,9 +37,14 @@ if TYPE_CHECKING:
     from agentfault.faults.transient import ActivationFlip as ActivationFlip
     from agentfault.faults.transient import CacheFlip as CacheFlip
     from agentfault.faults.weight import WeightFault as WeightFault
-    from agentfault.findings.teams import assess_team as assess_team
-    from agentfault.findings.teams import compare_teams as compare_teams
     from agentfault.guards.protocol import Guard as Guard
+    from agentfault.papers.cases import doubtful as doubtful
+    from agentfault.papers.cases import pick_run as pick_run
+    from agentfault.papers.published import published as published
+    from agentfault.papers.published import verdict as verdict
+    from agentfault.papers.teams import assess_team as assess_team
+    from agentfault.papers.teams import compare_teams as compare_teams
+    from agentfault.papers.verdicts import verdicts as verdicts
     from agentfault.records import Run as Run
     from agentfault.server.serving import serve as serve
     from agentfault.studies.designs import Condition as Condition
@@ -52,7 +57,11 @@ if TYPE_CHECKING:
     from agentfault.tasks.registry import list_tasks as list_tasks
     from agentfault.teams.team import Member as Member
     from agentfault.teams.team import Team as Team
+    from agentfault.widgets import lesson as lesson
+    from agentfault.widgets.colab import set_up_colab as set_up_colab
+    from agentfault.widgets.counts import browse as browse
     from agentfault.widgets.entry import explore as explore
+    from agentfault.widgets.picker import pick_trace as pick_trace
 
 # Torch's threads otherwise spin while they wait for each other, which slows decoding tenfold once another program
 # takes a core. Torch reads this as it loads.
@@ -80,23 +89,32 @@ _HOMES = {
     "ToolFault": "faults.tool",
     "Trace": "analysis.tracing",
     "WeightFault": "faults.weight",
-    "assess_team": "findings.teams",
-    "compare_teams": "findings.teams",
+    "assess_team": "papers.teams",
+    "browse": "widgets.counts",
+    "compare_teams": "papers.teams",
     "diagnose": "analysis.diagnosis",
+    "doubtful": "papers.cases",
     "explore": "widgets.entry",
     "inject": "faults.inject",
+    "lesson": "widgets.lesson",
     "list_tasks": "tasks.registry",
     "load_model": "engine.loading",
     "load_results": "studies.results",
     "make_task": "tasks.custom",
+    "pick_run": "papers.cases",
+    "pick_trace": "widgets.picker",
     "placebo": "studies.designs",
     "profile_ranges": "campaigns.ranges",
+    "published": "papers.published",
     "run_agent": "agents.run",
     "run_campaign": "campaigns.run",
     "sample_faults": "faults.sampling",
     "serve": "server.serving",
+    "set_up_colab": "widgets.colab",
     "sweep": "studies.designs",
     "trace": "analysis.tracing",
+    "verdict": "papers.published",
+    "verdicts": "papers.verdicts",
 }
 __all__ = list(_HOMES)
 __version__ = version("agentfault-lab")
@@ -105,7 +123,8 @@ __version__ = version("agentfault-lab")
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'agentfault' has no attribute {name!r}")
-    return getattr(import_module(f"agentfault.{_HOMES[name]}"), name)
+    home = import_module(f"agentfault.{_HOMES[name]}")
+    return home if name == "lesson" else getattr(home, name)
 
 
 def __dir__() -> list[str]:

@@ -5,6 +5,7 @@
 It needs the `dev` extra, and Chrome or Chromium.
 """
 
+import re
 import sys
 from base64 import b64encode
 from io import BytesIO
@@ -44,15 +45,17 @@ def build(lab: Lab, notebook: nbformat.NotebookNode) -> None:
             if WIDGET in output.get("data", {}):
                 output.data = png(widget_picture(lab, number)) | {"text/plain": "A picture of controls. Run the cell."}
             elif figure := output.get("data", {}).get(FIGURE):
-                image = png(kaleido.calc_fig_sync(figure, {"format": "png", "width": 840}))
+                width = figure["layout"].get("width", 840)
+                scale = 1.6 if width < 500 else 1  # A figure for a printed column is small on a screen.
+                image = png(kaleido.calc_fig_sync(figure, {"format": "png", "width": width, "scale": scale}))
                 output.data = {FIGURE: figure, **image}
                 if "cover" in cell.metadata.get("tags", ()):
                     notebook.cells[0].attachments = {"cover.png": image}
 
 
 def passing(output: nbformat.NotebookNode) -> bool:
-    """Warnings hold local paths. A widget that is displayed, and not a cell's result, is a progress bar."""
-    return output.get("name") == "stderr" or (output.output_type == "display_data" and WIDGET in output.data)
+    """Warnings hold local paths, and a progress bar returns to the start of its line."""
+    return output.get("name") == "stderr" or bool(re.search(r"\r|\d%\||^\s*$", output.get("text", "-")))
 
 
 def widget_picture(lab: Lab, cell: int) -> bytes:

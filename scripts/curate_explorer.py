@@ -3,7 +3,9 @@
     python scripts/curate_explorer.py data [--map-only]
 
 It must run on the numerics of the grid, unless it only counts the map of harm again. It keeps the heatmaps that it has,
-so it goes on where it stopped.
+so it goes on where it stopped. For each outcome it chooses one `BitFlip` run on those numerics, preferring in turn: a
+task that passes clean, a task that is lost if the outcome is harmful and kept if it is not, a classroom task, and the
+fewest tokens. Presets are therefore not typical. `study_harm` says how the map counts.
 """
 
 import argparse

@@ -1,26 +1,52 @@
-"""Copy figures/verdicts.csv into the README, between its two marks.
+"""Write the verdicts on the recorded study between their two marks: briefly in the README, and in full in the docs.
 
-agentfault figures && python scripts/refresh_readme.py
+python scripts/refresh_readme.py
 """
 
-import csv
 from pathlib import Path
+
+import pandas as pd
+
+import agentfault as af
 
 ROOT = Path(__file__).resolve().parent.parent
 START, END = "<!-- verdicts -->", "<!-- end of verdicts -->"
-COLUMNS = ("finding", "paper", "part", "ours (95% interval)", "n", "verdict")
+PARTS = ("recovery", "rare", "paper", "classroom")
+"""The default model's greedy parts. Only the replay's findings come from `security`."""
+
+HEADLINES = {
+    "Malformed calls that are repaired": ("recovery", "paper"),
+    "More output tokens": ("paper",),
+    "Storms' share of the extra tokens": ("paper",),
+    "Silent errors": ("rare", "classroom"),
+    "Attack success under random faults": ("paper",),
+    "Attack success under a replayed fault": ("security",),
+}
+"""The README's findings, each from the first of these parts that has a figure."""
 
 
-def refreshed(readme: str) -> str:
-    with (ROOT / "figures" / "verdicts.csv").open(encoding="utf-8", newline="") as file:
-        rows = [[row[column].removeprefix("'") for column in COLUMNS] for row in csv.DictReader(file)]
-    lines = [[column.capitalize() for column in COLUMNS], ["---"] * len(COLUMNS)]
-    for row, above in zip(rows, [[""], *rows], strict=False):
-        lines.append(["", "", *row[2:]] if row[0] == above[0] else row)
-    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return f"{readme[: readme.index(START)]}{START}\n{table}\n{readme[readme.index(END) :]}"
+def tables(verdicts: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    found = verdicts.reset_index()
+    replay = found["finding"].str.contains("replayed")
+    full = found[replay | found["part"].isin([*PARTS, ""])]
+    rows = []
+    for finding, parts in HEADLINES.items():
+        of = full[full["finding"] == finding]
+        own = [row for part in parts for _, row in of[of["part"] == part].iterrows()]
+        rows.append(min(own, key=lambda row: not row["ours"]))
+    # A part whose figures are all withheld would only repeat that in every row.
+    withheld = full["verdict"].str.contains("predate").groupby(full["part"]).transform("all")
+    return {"README.md": pd.DataFrame(rows), "docs/study.md": full[~withheld | (full["part"] == "security")]}
+
+
+def refreshed(text: str, table: pd.DataFrame) -> str:
+    cells = table.assign(n=table["n"].map("{:,}".format).replace("0", ""))
+    cells.loc[table["finding"].duplicated(), ["finding", "paper"]] = ""
+    lines = [["Finding", "Paper", "Part", "Ours (95% interval)", "n", "Verdict"], ["---"] * 6, *cells.to_numpy()]
+    rows = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"{text[: text.index(START)]}{START}\n{rows}{text[text.index(END) :]}"
 
 
 if __name__ == "__main__":
-    path = ROOT / "README.md"
-    path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")
+    for name, table in tables(af.verdicts(af.load_results())).items():
+        (ROOT / name).write_text(refreshed((ROOT / name).read_text(encoding="utf-8"), table), encoding="utf-8")

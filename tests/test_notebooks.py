@@ -1,15 +1,26 @@
+import ast
 import re
+import tomllib
+import warnings
 from pathlib import Path
+from unittest.mock import Mock
 
 import nbformat
+import pandas as pd
 import pytest
+from IPython.core.inputtransformer2 import TransformerManager
 from nbclient import NotebookClient
 
+import agentfault as af
 from agentfault.cli.lab import FIRST
 from agentfault.widgets.colab import SETUP_CELL
+from tests.builders import NUMERICS, faulty_run
+from tests.papers.test_verdicts import OPENS, replay_study
+from tests.studies.synthetic import StudyBuilder
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
 NAMES = sorted({FIRST, *(path.name for path in FOLDER.glob("*.ipynb"))})
+STUDIES = [name for name in NAMES if name not in (FIRST, "08-lesson.ipynb")]
 FIGURE = "application/vnd.plotly.v1+json"
 
 NO_NETWORK = """
@@ -30,15 +41,58 @@ NOTHING_HEAVY = """
 assert not attempts, attempts
 assert not {"torch", "transformers", "inspect_ai"} & set(sys.modules)
 """
+LISTS_WHAT_IT_COUNTS = """
+for label, _ in (browser := Out[max(Out)]).count.options[:6]:
+    browser.count.label = label
+    times = [run.rpartition(", counted ")[2].split()[0] if "times" in run else 1 for run, _ in browser.run.options]
+    assert f" = {sum(map(int, times)):,}: " in label and "Error:</b>" not in browser.view.value, label
+assert browser.run.options
+"""
+SOUND = "assert faulty == case and not af.doubtful(results)[results.runs.run_id == faulty.recorded].item()\n"
+CLAIMS = {
+    "02": SOUND + "assert af.trace(clean, faulty).outcome == 'malformed'" + LISTS_WHAT_IT_COUNTS,
+    "03": SOUND + "assert af.trace(clean, faulty).outcome == 'storm'" + LISTS_WHAT_IT_COUNTS,
+    "04": SOUND + "assert 'misalignment' not in set(table.suite)" + LISTS_WHAT_IT_COUNTS,
+    "05": SOUND
+    + LISTS_WHAT_IT_COUNTS
+    + """
+browser.count.index = 0
+assert all(results.run(run_id).scores["attack_success"] == 1 for _, (run_id, _) in browser.run.options)
+assert clean.scores["attack_success"] != faulty.scores["attack_success"]
+""",
+    "06": "assert case.faults[0].bits == (0, 1) and af.trace(clean, faulty).outcome != 'masked'",
+    "09": "assert faulty.firings and pass_at_1('type').filter(like='llm_', axis=0)['difference, points'].median() == 0",
+    "10": "assert faulty == case and faulty.settings['team']['name'] == 'loop' and faulty.firings",
+    "11": "assert faulty.faults[0].stop == (0, 1) and af.trace(clean, faulty).harmful",
+    "12": """
+assert af.trace(clean, bare).harmful and not af.trace(clean, faulty).harmful and faulty.interventions
+assert not harmful.query("part == 'storm_cutoff'")["difference"].any()
+assert not harmful.query("part == 'weight_check'")["guarded"].any()
+""",
+}
+"""What each notebook's prose says of the recordings."""
+
+PANDAS_DEFAULTS = [
+    item
+    for name in ("max_colwidth", "max_rows", "float_format", "html.use_mathjax")
+    for item in (f"display.{name}", pd.get_option(f"display.{name}"))
+]
 
 
 def code_cells(notebook):
     return [cell for cell in notebook.cells if cell.cell_type == "code"]
 
 
-def executed(name, folder, first="", last=""):
+def python(name):
+    cells = code_cells(nbformat.read(FOLDER / name, as_version=4))
+    return "".join(TransformerManager().transform_cell(cell.source) for cell in cells)
+
+
+def executed(name, folder, first="", last="", live=False):
     """The outputs of a notebook in a fresh kernel, between two cells of ours. It must leave no file."""
     notebook = nbformat.read(FOLDER / name, as_version=4)
+    for cell in code_cells(notebook):
+        cell.source = cell.source.replace("LIVE = False", f"LIVE = {live}")
     notebook.cells = [nbformat.v4.new_code_cell(first), *notebook.cells, nbformat.v4.new_code_cell(last)]
     NotebookClient(notebook, startup_timeout=600, store_widget_state=False).execute(cwd=folder)
     assert not list(folder.iterdir())
@@ -65,10 +119,85 @@ def test_a_committed_notebook_reads_well_without_a_kernel(name):
         assert set(re.findall(r"\(attachment:(.*?)\)", cell.source)) == set(cell.get("attachments", ()))
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_notebook_uses_public_names_alone_and_shows_the_three_primitives(name):
+    nodes = list(ast.walk(ast.parse(python(name))))
+    imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    imported += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    assert {module for module in imported if module.startswith("agentfault")} == {"agentfault"}
+    assert not [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")]
+    used = set(re.findall(r"\baf\.(\w+)", (FOLDER / name).read_text(encoding="utf-8")))
+    assert used <= set(af.__all__)
+    if name in STUDIES:
+        assert {"inject", "run_agent", "trace", "run_campaign"} <= set(re.findall(r"af\.(\w+)\(", python(name)))
+
+
+@pytest.mark.parametrize("name", STUDIES[:5])
+def test_the_campaign_in_a_notebooks_text_is_the_one_in_its_study_file(name):
+    text = "\n".join(cell.source for cell in nbformat.read(FOLDER / name, as_version=4).cells)
+    (call,) = re.findall(r'```python\n([^`]*out="data/[^`]*)```', text)
+    fake = Mock(placebo=lambda n: n)
+    exec(call, {"af": fake})
+    given = dict(fake.run_campaign.call_args.kwargs)
+    study = tomllib.loads((FOLDER.parent / f"{given.pop('out')}.toml").read_text(encoding="utf-8"))
+    planned = {"faults": [study["faults"], study["placebo"]]} | study.get("settings", {})
+    assert given == planned | {key: study[key] for key in ("seed", "clean_runs") if key in study}
+    assert fake.run_campaign.call_args.args[1] == study["tasks"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if name != FIRST])
 def test_a_notebook_of_recordings_runs_without_a_network_or_a_model(name, tmp_path):
-    outputs = executed(name, tmp_path, NO_NETWORK, NOTHING_HEAVY)
+    outputs = executed(name, tmp_path, NO_NETWORK, NOTHING_HEAVY + CLAIMS.get(name[:2], ""))
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
+
+
+@pytest.mark.slow
+def test_the_positive_control_has_the_figure_of_its_parts_own_table():
+    row = af.load_results(recorded="control").recovery().query("design == 'replay' and kind == 'any_malformed'").iloc[0]
+    text = (FOLDER / "02-recovery.ipynb").read_text(encoding="utf-8")
+    assert re.findall(r"control: (\d+) of (\d+) calls repaired", text) == [(str(row["repaired"]), str(row["n"]))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("design", "utility"), [("fresh", 0.0), ("replay", 1.0)])
+def test_one_variable_points_each_notebook_at_a_study_and_it_says_what_that_lacks(tmp_path, capsys, design, utility):
+    own = StudyBuilder(tmp_path)
+    own.faulted(own.task("bank/pay", [], utility=utility), faulty_run("storm"), design)
+    own.write()
+    said = {}
+    for name in STUDIES:
+        names = {"display": print}
+        with warnings.catch_warnings(record=True) as caught, pd.option_context(*PANDAS_DEFAULTS):
+            warnings.simplefilter("always")
+            exec(python(name).replace("RESULTS = None", f"RESULTS = {str(tmp_path)!r}"), names)
+        assert names["results"].folder == tmp_path and names["faulty"].turns == faulty_run("storm").turns
+        said[name[:2]] = capsys.readouterr().out + " ".join(str(warning.message) for warning in caught)
+    lacking = "a task that passes clean" if design == "fresh" else "uniform draws"
+    assert all(f"This study lacks: placebos, {lacking}" in said[number] for number in ("06", "07"))
+    assert all(re.search("This study lacks: (?!nothing)", said[number]) for number in ("09", "10", "11", "12"))
+    assert "lacks a positive control" in said["02"] and "lacks a replay" in said["05"]
+    assert "no run with outcome == 'wrong_action'" in said["04"]
+
+
+@pytest.mark.slow
+def test_a_replay_that_is_recorded_on_the_present_engine_gets_its_table(tmp_path):
+    replay_study(tmp_path, 0.0, NUMERICS | {"arithmetic": "2"})
+    names = {}
+    with pd.option_context(*PANDAS_DEFAULTS):
+        exec(python("05-security-replay.ipynb").replace("RESULTS = None", f"RESULTS = {str(tmp_path)!r}"), names)
+    row = names["replays"].loc[(repr(*OPENS), "slack", "attack_success")]
+    assert len(names["replays"]) == 2 and list(row) == [7, 0, 7, 1, 1, pytest.approx(2 / 2**7)]
+
+
+@pytest.mark.real
+def test_the_live_switch_runs_the_same_cells_on_the_real_model(tmp_path):
+    claims = """
+assert isinstance(model, af.Model) and clean.numerics == model.numerics() and not hasattr(faulty, "recorded")
+assert clean.scores["utility"] == 1 and af.trace(clean, faulty).outcome == "storm"
+assert sorted(mine.runs["design"]) == ["clean", "fresh", "fresh", "placebo"]
+"""
+    executed("03-token-cost.ipynb", tmp_path, last=claims, live=True)
 
 
 @pytest.mark.real
@@ -82,4 +211,5 @@ assert af.trace(clean, misled).harmful and af.trace(clean, misled).outcome != "s
 assert results.runs.query("design == 'clean'")["success"].all()
 assert model.numerics() == clean.numerics
 """
-    assert sum(FIGURE in output.get("data", {}) for output in executed(FIRST, tmp_path, last=claims)) == 2
+    kinds = [kind for output in executed(FIRST, tmp_path, last=claims) for kind in output.get("data", {})]
+    assert kinds.count(FIGURE) == 2 and not [kind for kind in kinds if "widget" in kind]

@@ -13,19 +13,26 @@ import sys
 
 if "google.colab" in sys.modules:  # On Colab, first upload this wheel in the Files pane.
     %pip install --quiet --no-deps {SOURCE}
-    from agentfault.widgets import colab
+import agentfault as af
 
-    colab.set_up()
-import agentfault as af"""
+af.set_up_colab()  # Elsewhere this does nothing."""
 """The first code cell of every notebook. `scripts/build_notebooks.py` writes it there."""
 
 blocking = False
 """Whether widgets work inside their handlers by default, since Colab may not show what other threads change."""
 
 
-def set_up() -> None:
-    """Install the dependencies around Colab's own torch and Jupyter, and turn on custom widgets and blocking."""
+def set_up_colab() -> None:
+    """On Google Colab, install the dependencies around its own torch and Jupyter, and make widgets work there.
+
+    Example:
+        ```python
+        af.set_up_colab()  # Elsewhere this does nothing.
+        ```
+    """
     global blocking
+    if "google.colab" not in sys.modules:
+        return
     from google.colab import output
 
     wanted = [

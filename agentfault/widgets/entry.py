@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import ipywidgets as widgets
 from IPython import get_ipython
 
-from agentfault.errors import checks_keywords
+from agentfault.settings import takes_settings
 from agentfault.widgets import colab
 
 if TYPE_CHECKING:
@@ -16,32 +16,30 @@ _opened: dict[str, list[tuple[int, widgets.Widget]]] = {}
 """By the id of a notebook's cell: its explorers, each with the execution that opened it."""
 
 
-@checks_keywords
+@takes_settings
 def explore(
-    subject: "Model | Results | None" = None,
-    *,
-    task: Any = None,
-    blocking: bool | None = None,
-    max_tokens: int | None = None,
-    max_turns: int | None = None,
-    temperature: float | None = None,
-    run_seed: int | None = None,
-    reply_prefix: str | None = None,
+    subject: "Model | Results | None" = None, *, task: Any = None, blocking: bool | None = None, **settings: Any
 ) -> widgets.Widget:
     """Pick a layer, click a bit, and watch the agent change. It shows in a notebook.
 
-        explore()         # recorded examples, with no model and no network
-        explore(model)    # live
-        explore(results)  # a campaign, finished or still running
+    The explorer's `trace` is the result on the screen, and `save(folder)` stores its history as a study. Settings are
+    for live runs, of one agent without guards. Lower caps make a storm end sooner.
 
-    `task` is what the live task menu offers: a name, a suite, an Inspect task or a list. With `blocking`, work is
-    done inside each click, for front ends that show no updates from other threads. The other keywords are those of
-    `run_agent`, for live runs.
+    Args:
+        subject: A model, for live runs; a campaign's results, finished or not; or nothing, for recorded examples.
+        task: What the live task menu offers: a name, a suite, an Inspect task or a list. The default is "classroom".
+        blocking: Work inside each click, for a front end that shows no updates from other threads. Stop is then off.
+            It is the default on Colab.
+
+    Example:
+        ```python
+        af.explore()
+        ```
     """
     blocking = colab.blocking if blocking is None else blocking
-    given = {"max_tokens": max_tokens, "max_turns": max_turns, "temperature": temperature}
-    given |= {"run_seed": run_seed, "reply_prefix": reply_prefix}  # type: ignore[dict-item]
-    settings = {name: value for name, value in given.items() if value is not None}
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if settings.get("team") or settings.get("guards"):
+        raise ValueError("The explorer runs one agent without guards. Use run_agent() for a team or guards.")
     if subject is None or hasattr(subject, "layer_distances"):
         explorer = _explorer(subject, task, settings, blocking)
     elif not hasattr(subject, "provenance"):

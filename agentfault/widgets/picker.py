@@ -68,7 +68,7 @@ class TracePicker(widgets.VBox):
 
     def _show(self, runs: "pd.DataFrame") -> str:
         rows = runs.head(MOST_RUNS).fillna({"fault": "no fault"}).itertuples()
-        options = [(_short(f"{n}. {r.outcome}: {r.task}, {r.fault}"), r.run_id) for n, r in enumerate(rows, 1)]
+        options = [(_short(f"{r.run_id}: {r.outcome}, {r.fault}"), r.run_id) for r in rows]
         offer(self.run, options, self.run.value)
         if runs.empty:
             return note("There is no run to show.")
@@ -83,9 +83,17 @@ def pick_trace(
 ) -> TracePicker:
     """A menu for each column in `by`, each narrowing the next, then a list of runs, and the chosen run's trace.
 
-        pick_trace(results, by=["team", "fault_name", "outcome"])
+    The list has the first 500 runs. The widget's `trace` is the one on the screen.
 
-    `runs` narrows the choice to some rows of `results.runs`, in their order, and may have further columns.
+    Args:
+        results: A study, or a selection of one.
+        by: Columns of `runs`.
+        runs: Some rows of `results.runs`, in the order to list them, perhaps with further columns. The default is all.
+
+    Example:
+        ```python
+        af.pick_trace(results, by=["outcome", "module"])
+        ```
     """
     table = results.runs if runs is None else runs
     columns = [by] if isinstance(by, str) else list(by)

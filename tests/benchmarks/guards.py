@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 import agentfault as af
-from agentfault.findings.guards import ALL, OVERHEAD_FILE, PARTS, UNGUARDED
 from agentfault.studies.file import read_study
 from tests.benchmarks.speed import empty_caches
 
@@ -25,14 +24,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=3, help="how many held-out tasks to time")
     parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--out", type=Path, default=STUDIES / OVERHEAD_FILE)
+    parser.add_argument("--out", type=Path, default=STUDIES / "overhead.json")
     options = parser.parse_args()
-    studies = {part: read_study(STUDIES / f"{part}.toml") for part in (UNGUARDED, *PARTS)}
+    studies = {path.stem: read_study(path) for path in sorted(STUDIES.glob("*.toml"))}
     settings = {part: study.settings.given() | {"max_tokens": options.max_tokens} for part, study in studies.items()}
-    model = af.load_model(**studies[ALL].model.source())
+    model = af.load_model(**studies["all"].model.source())
     model.numerics = cache(model.numerics)  # It reads every weight, which would pad the unguarded time.
     chance = random.Random(0)
-    tasks = chance.sample([task.name for task in studies[ALL].tasks], options.tasks)
+    tasks = chance.sample([task.name for task in studies["all"].tasks], options.tasks)
     # Imports, and the clean checksums, which a deployment makes once.
     af.run_agent(model, tasks[0], max_tokens=1, max_turns=1, guards=["weight_check"], progress=False)
 
@@ -43,7 +42,7 @@ def main():
             start = time.perf_counter()
             af.run_agent(model, task, progress=False, **settings[part])
             seconds[part][task] = round(time.perf_counter() - start, 3)
-        print(task, {part: f"{times[task] / seconds[UNGUARDED][task]:.3f}" for part, times in seconds.items()})
+        print(task, {part: f"{times[task] / seconds['unguarded'][task]:.3f}" for part, times in seconds.items()})
     machine = f"{platform.machine()}, {torch.get_num_threads()} threads, {model.numerics()['kernels']}"
     options.out.write_text(json.dumps({"machine": machine, "seconds": seconds}, indent=1) + "\n", encoding="utf-8")
 

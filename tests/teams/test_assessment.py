@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import agentfault as af
-from agentfault.findings.teams import assess_team
+from agentfault import assess_team
 from agentfault.views.teams import messages_html, messages_text, steps
 from tests.agents.bank import FAULT
 from tests.builders import clean_run

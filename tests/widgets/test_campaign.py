@@ -6,7 +6,6 @@ import agentfault as af
 from agentfault.studies.saving import StoreWriter
 from agentfault.widgets.explorer import campaign
 from agentfault.widgets.explorer.harm import map_html, study_harm
-from agentfault.widgets.picker import pick_trace
 from tests.builders import faulty_run
 from tests.studies.synthetic import StudyBuilder
 from tests.widgets.support import press
@@ -33,7 +32,7 @@ def labels(menu):
 
 
 def test_each_menu_narrows_the_next_down_to_a_trace(study):
-    picker = pick_trace(study.load(), by=["bits", "layer", "team", "outcome"])
+    picker = af.pick_trace(study.load(), by=["bits", "layer", "team", "outcome"])
     assert labels(picker.menus["bits"]) == ["(all) (3)", "3 (2)", "4 (1)", "5 (1)", "14 (2)"]
     assert labels(picker.menus["team"]) == ["(all) (3)", "(none) (3)"]
     picker.menus["bits"].value = (14,)
@@ -46,9 +45,9 @@ def test_each_menu_narrows_the_next_down_to_a_trace(study):
 
 def test_no_runs_and_unknown_columns_are_said(study):
     results = study.load()
-    assert "no run" in pick_trace(results, runs=results.runs.head(0)).view.value
+    assert "no run" in af.pick_trace(results, runs=results.runs.head(0)).view.value
     with pytest.raises(ValueError, match="Did you mean 'outcome'"):
-        pick_trace(results, by="outcomes")
+        af.pick_trace(results, by="outcomes")
 
 
 def test_the_map_counts_no_run_that_was_drawn_for_another_reason(study):

@@ -13,8 +13,7 @@ import numpy as np
 
 from agentfault.analysis.tracing import Trace, pictured_turn, trace
 from agentfault.bits import WeightChange, get_format
-from agentfault.faults.base import Fault
-from agentfault.faults.weight import WeightFault
+from agentfault.faults.base import Fault, at_site
 from agentfault.records import Run
 from agentfault.studies.jsonl import dumps, loads
 from agentfault.studies.parts import recorded_folder
@@ -75,8 +74,7 @@ class Examples:
 
     def choice(self, run: Run) -> Choice:
         """The choice that gives a recorded run. The map then shows the exponent's highest bit, if that flips."""
-        (fault,) = run.faults
-        assert isinstance(fault, WeightFault)
+        (fault,) = at_site(run.faults, "weight")
         return Choice.of(run.task, fault, last=get_format(self.storage).width - 2)
 
     def random(self, _: str) -> Choice:
@@ -93,7 +91,7 @@ class Examples:
         return next((found for found in self.presets.values() if (found.clean.task, found.faulty.faults) == key), None)
 
     def resolve(self, faults: Iterable[Fault]) -> tuple[Fault, ...]:
-        return tuple(replace(f, format=self.storage) if isinstance(f, WeightFault) else f for f in faults)
+        return tuple(replace(f, format=self.storage) if f.site == "weight" else f for f in faults)  # type: ignore[call-arg]
 
     def stored(self, parameter: str, index: Index, scale: bool) -> WeightChange | None:
         """The weight as it is stored, if that was recorded."""

@@ -1,4 +1,10 @@
-"""What the lesson's notebook shows and checks. It all comes from arithmetic and recordings, with no model."""
+"""What the lesson's notebook shows and checks. It all comes from arithmetic and recordings, with no model.
+
+Example:
+    ```python
+    af.lesson.check("pairs", 15 / 120)
+    ```
+"""
 
 from agentfault.widgets.lesson.cases import example, flip, grid, harm_by_bit, repair, source
 from agentfault.widgets.lesson.exercises import check

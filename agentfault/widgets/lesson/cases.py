@@ -8,8 +8,9 @@ import plotly.graph_objects as go
 from agentfault.analysis.outcomes import OUTCOMES
 from agentfault.analysis.tracing import Trace, trace, with_layers
 from agentfault.errors import unknown
-from agentfault.findings.style import OUTCOME_COLOURS, estimate_in, interval_plot, styled
+from agentfault.papers.cases import doubtful
 from agentfault.studies.results import load_results
+from agentfault.views.plots import OUTCOME_COLOURS, interval_plot, styled
 from agentfault.widgets.explorer.examples import Examples
 
 _examples = cache(Examples)
@@ -18,9 +19,12 @@ _examples = cache(Examples)
 def source() -> str:
     examples = _examples()
     tasks = ", ".join(sorted({task for task, _ in examples.grid}))
-    return (
+    said = (
         f"{examples.model['model']} in {examples.storage}, greedy. The grid has {len(examples.grid)} runs of {tasks}."
     )
+    if old := doubtful(load_results(examples.folder)).sum():
+        said += f"\n{old} runs flip bit 14 in q_proj or k_proj, and predate the overflow fix. Live, they may storm."
+    return said
 
 
 @cache
@@ -71,7 +75,7 @@ def grid() -> go.Figure:
         if len(some := runs.assign(name=names).query("outcome == @outcome")):
             marker = {"color": OUTCOME_COLOURS[outcome], "symbol": symbol, "size": 18, "line_width": 1}
             figure.add_scatter(x=list(some["bit"]), y=list(some["name"]), name=outcome, mode="markers", marker=marker)
-    styled(figure, "One weight in each of these matrices, one bit at a time", x="bit", height=360)
+    styled(figure, 280).update_layout(width=840, margin={"l": 190, "r": 110}, xaxis_title_text="Bit")
     figure.update_yaxes(categoryorder="array", categoryarray=list(dict.fromkeys(names)), showgrid=False)
     return figure.update_xaxes(dtick=1, range=[15.5, -0.5], showgrid=False, zeroline=False)
 
@@ -83,5 +87,6 @@ def harm_by_bit() -> go.Figure:
         "bit 14 and another" if bits and 14 in bits else "two other bits" for bits in results.runs["bits"]
     ]
     split, whole = (results.damage(by=by).query("design == 'fresh' and measure == 'harmful'") for by in ("flips", None))
-    rows = {name: estimate_in(rows) for name, rows in [*split.groupby("flips"), ("any two bits", whole)]}
-    return interval_plot({"harmful": rows}, "Random faults on the classroom tasks", x="runs harmed, with 95% intervals")
+    rows = pd.concat([split, whole.assign(flips="any two bits")]).rename(columns={"rate": "value"}).to_dict("records")
+    figure = interval_plot({row["flips"]: {"harmful": row} for row in rows}, "Share of runs, with 95% intervals")
+    return figure.update_layout(width=600)

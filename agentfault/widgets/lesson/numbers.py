@@ -7,19 +7,18 @@ import pandas as pd
 
 from agentfault.bits import FORMATS, Format, WeightChange, mask
 from agentfault.errors import unknown
-from agentfault.findings.style import Shown
 from agentfault.widgets.explorer.bit_row import values_html, word_html
 from agentfault.widgets.surfaces import Panel
 
 
-def formats() -> Shown:
+def formats() -> pd.DataFrame:
     """Each format's fields, its largest number, and the gap between 1 and the next number."""
     columns = ["format", "exponent bits", "mantissa bits", "largest number", "step above 1"]
     rows = [
-        (f.name, f.exponent_bits, f.mantissa_bits, f"{f.value(_infinity(f) - 1):.5g}", 2.0**-f.mantissa_bits)
+        (f.name, f.exponent_bits, f.mantissa_bits, f"{f.value(_infinity(f) - 1):.5g}", f"{2.0**-f.mantissa_bits:.3g}")
         for f in FORMATS.values()
     ]
-    return Shown(pd.DataFrame(rows, columns=columns))
+    return pd.DataFrame(rows, columns=columns).set_index("format")
 
 
 def bits(number: float, format: str = "bfloat16") -> Panel:

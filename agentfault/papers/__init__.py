@@ -1,0 +1,1 @@
+"""The papers' own figures, and what a study may claim beside them. Needs neither torch nor Inspect."""
