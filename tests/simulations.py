@@ -183,3 +183,5 @@ if __name__ == "__main__":
         scenario = partial(clustered, correlation=correlation)
         coverage, rate = min((measure(scenario, rate, 1000)[0], rate) for rate in (0.08, 0.09, 0.11, 0.15, 0.2, 0.3))
         print(f"Lowest coverage at rates from 8% to 30%, correlation {correlation}: {coverage:.1%}, at {rate:.0%}")
+    coverage = measure(SCENARIOS["Over faults: the same, heavy tail"], 0.2, 1000)[0]
+    print(f"Token ratio over faults, heavy tail, at 20%, where 3 studies in 10 see no long storm: {coverage:.1%}")
