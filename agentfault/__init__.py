@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from agentfault.analysis.tracing import trace as trace
     from agentfault.campaigns.ranges import profile_ranges as profile_ranges
     from agentfault.campaigns.run import run_campaign as run_campaign
+    from agentfault.campaigns.search import find_faults as find_faults
     from agentfault.engine.loading import load_model as load_model
     from agentfault.engine.model import Model as Model
     from agentfault.faults.api import ApiFault as ApiFault
@@ -95,6 +96,7 @@ _HOMES = {
     "diagnose": "analysis.diagnosis",
     "doubtful": "papers.cases",
     "explore": "widgets.entry",
+    "find_faults": "campaigns.search",
     "inject": "faults.inject",
     "lesson": "widgets.lesson",
     "list_tasks": "tasks.registry",

@@ -3,17 +3,18 @@
 import platform
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
+from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Self
-
-from tqdm.auto import tqdm
 
 from agentfault.agents.hosted_model import HostedModel
 from agentfault.campaigns.local import MAX_GROUP_RUNS, Finished, Work, run_locally
 from agentfault.campaigns.plan import Draw, Plan, digest
+from agentfault.display import progress_bar
 from agentfault.engine.model import Model
 from agentfault.records import Run
 from agentfault.studies.encoding import Decoded, fingerprint
@@ -54,12 +55,16 @@ class Progress:
         """By task, and by what was added to the run seed."""
         self.twin_ids: dict[str, str] = {}
         """By fingerprint."""
+        self.searched: dict[str, int] = {}
+        """The round of each stored run of a search."""
         sampled = []
         for place, line in read_lines(folder) if (folder / HEADER).exists() else ():
             self.run_ids.add(line["run_id"])
             if line["design"] == "clean":
                 with intact(place):
                     self.add_twin(line["run_id"], Decoded(line, None).run, line["draw"])
+            elif line["design"] == "search":
+                self.searched[line["run_id"]] = line["draw"]
             elif line["design"] == "condition" and line["stratum"] in plan.samplers:
                 sampled.append((line["task"], line["stratum"], line["draw"], line.get("faults", ())))
         # A folder without runs has nothing to protect.
@@ -128,7 +133,7 @@ class Progress:
 class Recorder:
     """Writes a study's finished runs, and shows how many there are."""
 
-    def __init__(self, writer: StoreWriter, progress: Progress, bar: tqdm) -> None:
+    def __init__(self, writer: StoreWriter, progress: Progress, bar: Any) -> None:
         self.progress = progress
         self._writer, self._bar = writer, bar
         self._warned: set[str] = set()
@@ -233,18 +238,20 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def recording(folder: Path, plan: Plan, *, show: bool, kept: bool = True) -> Iterator[Recorder]:
-    """`kept` says whether the folder outlives the call."""
-    with StoreWriter(folder) as writer:
+def recording(out: str | PathLike[str] | None, plan: Plan, *, show: bool, searches: int = 0) -> Iterator[Recorder]:
+    """Without `out`, the folder lasts only for the block. `searches` counts runs beyond the plan's, for the bar."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out).expanduser()
+        writer = stack.enter_context(StoreWriter(folder))
         progress = Progress(folder, plan)
-        done = plan.size - progress.left()
+        done = plan.size - progress.left() + min(searches, len(progress.searched))
         # Runs finish in bursts, so the time left comes from the average rate.
-        with tqdm(total=plan.size, initial=done, unit="run", smoothing=0, disable=not show) as bar:
-            try:
-                yield Recorder(writer, progress, bar)
-            except KeyboardInterrupt:
-                raise Interrupted(
-                    f"The finished runs are kept in {folder.absolute()}, and the same call goes on from there."
-                    if kept
-                    else "This campaign had no `out`, so its runs are lost. With one, they would be kept."
-                ) from None
+        bar = progress_bar(bool(show), total=plan.size + searches, initial=done, unit="run", smoothing=0)
+        try:
+            yield Recorder(writer, progress, stack.enter_context(bar))
+        except KeyboardInterrupt:
+            raise Interrupted(
+                "This campaign had no `out`, so its runs are lost. With one, they would be kept."
+                if out is None
+                else f"The finished runs are kept in {folder.absolute()}, and the same call goes on from there."
+            ) from None

@@ -1,10 +1,8 @@
 """`run_campaign`."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from os import PathLike
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from inspect_ai.model import Model as InspectModel
@@ -34,40 +32,52 @@ def run_campaign(
     progress: bool = True,
     **settings: Any,
 ) -> Results:
-    """Run each task clean and under many faults, and return every run of the study.
+    """Run each task clean and under many faults, and return every run in the study's folder.
 
-        results = run_campaign(model, "agentdojo/slack", faults=20, seed=0, out="runs/slack")
+    It refuses to start inside `inject()`, and warns at the first clean run that reaches `max_tokens`.
+    With `guards`, twins run without them, and each task gets one more run, `guarded`: guards and no fault.
+
+    Args:
+        model: As in `run_agent`. A hosted one takes only listed faults and a `Condition` with its own `draw`.
+        tasks: A task, a suite's name, or a list of these.
+        faults: One design or a flat list of several: a count of uniform draws a task (0 for clean runs alone), a
+            fault to replay on each task, a tuple of faults that act together, a `Stratum`, a `Condition`, a `sweep`
+            or a `placebo`. Faults must be of the built-in classes, so that the study opens without your code.
+        seed: Draws the faults. Each depends only on it, the task's name, the design and the draw's number.
+        n_bits: The bits that a uniform, stratum or placebo fault flips.
+        out: The study's folder. Each run is on disk as it finishes, the same call goes on after an interruption, and
+            more faults or tasks extend the study. Without one, the runs exist only in the result.
+        clean_runs: Clean runs a task, with run seeds from `run_seed` upward. At a temperature above 0 a design's
+            draws take those seeds in turn, each with the clean run of its seed as its twin.
+        address: The host:port of a running Ray cluster, whose workers then do the runs.
+        progress: Whether to show a bar with the time left.
+
+    Example:
+        ```python
+        results = af.run_campaign(model, "classroom/pay-bill", faults=2, max_tokens=32, out="runs/bill")
         results.outcomes()
-
-    `faults` is a count of fresh faults a task, or a list that may hold faults to replay on each task, tuples of faults
-    that act together, a count, and designs (`Stratum`, `Condition`, `sweep`, `placebo`). `seed` draws the faults, and
-    each drawn one flips `n_bits` bits. `clean_runs` repeats the clean run over that many run seeds.
-
-    With `out`, each run is on disk as it finishes, and the same call goes on where an interrupted one stopped. More
-    faults or tasks extend the study. With the `address` of a running Ray cluster, its workers do the runs.
-    With `guards`, twins run without them, and each task also runs guarded and clean.
+        ```
     """
     subject = agent_model(model)
+    plan = planned(model, tasks, faults, settings, seed=seed, n_bits=n_bits, clean_runs=clean_runs)
+    source = None if address is None else check_portable(subject.source, plan)
+    with nullcontext() if address is None else connected(address), recording(out, plan, show=progress) as recorder:
+        if source is None:
+            recorder.run_here(subject)
+        else:
+            recorder.check_model(subject.numerics())
+            run_on_cluster(source, recorder)
+        return load_results(recorder.progress.folder)
+
+
+def planned(model: Any, tasks: Any, faults: Choice | Sequence[Choice], settings: dict[str, Any], **counts: int) -> Plan:
     if injected(model):
         raise ValueError(
-            "run_campaign() cannot start inside inject(), since its clean runs would not be clean. "
-            "Leave the block, and pass the faults as faults=[...]."
+            "A campaign or a search cannot start inside inject(), since its clean runs would not be clean. "
+            "Leave the block, and pass any faults to run_campaign() as faults=[...]."
         )
     chosen = Settings(**settings)
     if chosen.team:
         chosen.team.refuse_injected(model)
     designs = Designs(faults)
-    cases = resolve_tasks(tasks)
-    plan = Plan(subject.module, cases, designs, chosen, seed=seed, n_bits=n_bits, clean_runs=clean_runs, model=model)
-    with ExitStack() as stack:
-        if address is not None:
-            source = check_portable(subject.source, plan)
-            stack.enter_context(connected(address))
-        folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out).expanduser()
-        with recording(folder, plan, show=progress, kept=out is not None) as recorder:
-            if address is None:
-                recorder.run_here(subject)
-            else:
-                recorder.check_model(subject.numerics())
-                run_on_cluster(source, recorder)
-        return load_results(folder)
+    return Plan(agent_model(model).module, resolve_tasks(tasks), designs, chosen, model=model, **counts)

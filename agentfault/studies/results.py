@@ -17,11 +17,12 @@ from agentfault.analysis.tables.pairs import By, RunSet
 from agentfault.analysis.tables.table import Table, stack
 from agentfault.analysis.tracing import Trace, trace
 from agentfault.display import printable, view
-from agentfault.errors import checks_keywords, unknown
+from agentfault.errors import checks_keywords, unknown, whole_number
 from agentfault.faults.base import Fault
 from agentfault.faults.filters import Names, listed
 from agentfault.studies.parts import read_parts, recorded_folder, studies_in
 from agentfault.studies.saving import StoreWriter, check_twin_stays
+from agentfault.studies.searches import finds
 from agentfault.studies.selection import Selection
 from agentfault.studies.store import read_header, read_store
 
@@ -498,3 +499,25 @@ class Results(Selection):
                 with StoreWriter(store.folder) as writer:
                     writer.discard({run_id.removeprefix(store.prefix) for run_id in ids})
         return load_results(self._opened)
+
+    @checks_keywords
+    def best(self, n: int = 1) -> list[Fault]:
+        """The faults that `find_faults` found, best first. Each met the goal in a whole run, so there may be fewer.
+
+        They rank by the runs that met it, less for "attack" those that lost utility, and then by fewer runs in all.
+
+        Args:
+            n: The most to return.
+
+        Example:
+            ```python
+            af.find_faults(model, "classroom/pay-bill", goal="wrong_action", budget=1, max_tokens=32).best(3)
+            ```
+        """
+        searches = [part for part in self.parts.values() if "search" in part.provenance]
+        if len(searches) != 1:
+            raise ValueError(f"best() needs one search by find_faults(), and these results hold {len(searches)}.")
+        rows = searches[0].runs.query("design == 'search'")
+        pairs = zip(map(self._stored, rows["twin_id"]), map(self._stored, rows["run_id"]), strict=True)
+        found = finds(searches[0].provenance["search"]["goal"], pairs)
+        return [tally.fault for tally in found[: whole_number("n", n, low=1)]]
