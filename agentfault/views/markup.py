@@ -10,6 +10,7 @@ CLEAN, FAULTY = "#2b7bd6", "#e0620d"
 """One colour for each twin, legible on white and on black. A label always goes with it."""
 
 MOST_FOLDED, MOST_HTML = 100_000, 250_000
+_GAP = re.compile(r"\[… [\d,]+ characters …\]")
 _FOLD = '<details style="display:inline"><summary style="cursor:pointer;opacity:.75">'
 # Jupyter strips the last of these from a notebook that is not trusted.
 _WRAP = "white-space:pre-wrap;word-wrap:break-word;overflow-wrap:anywhere"
@@ -36,12 +37,15 @@ def capped(text: str, limit: int = TEXT_LIMIT) -> str:
 
 def code(text: str) -> str:
     """Outside text as HTML. Jupyter typesets no maths and makes no links inside `code`."""
+    inner = _escaped(text)
     if isinstance(text, _Cut) and len(text.whole) < MOST_FOLDED:
-        start, gap, end = re.split(r"(\[… [\d,]+ characters …\])", text, maxsplit=1)
-        whole = f'<div style="border-left:3px solid #8886;padding-left:8px">{code(text.whole)}</div>'
-        return f"{code(start)}{_FOLD}{gap}</summary>{whole}</details>{code(end)}"
-    style = f"{_WRAP};background:none;color:inherit;padding:0;font-size:92%"
-    return f'<code style="{style}">{html.escape(printable(text))}</code>'.replace("\n", "<br>")
+        whole = f'<div style="border-left:3px solid #8886;padding-left:8px">{_escaped(text.whole)}</div>'
+        inner = _GAP.sub(lambda gap: f"{_FOLD}{gap[0]}</summary>{whole}</details>", inner, count=1)
+    return f'<code style="{_WRAP};background:none;color:inherit;padding:0;font-size:92%">{inner}</code>'
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text)).replace("\n", "<br>")
 
 
 def bounded(parts: list[str]) -> str:

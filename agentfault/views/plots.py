@@ -121,8 +121,9 @@ def _sites(results: "Results", **keywords: Any) -> go.Figure:
     figure.update_xaxes(tickvals=list(range(len(names))), ticktext=ticks, tickangle=-35, row=3)
     styled(figure, 380).update_yaxes(tickformat=".0%", rangemode="tozero")
     figure.update_layout(margin={"l": 40, "b": 40 + 4 * max(map(len, ticks), default=0)})
-    left = len(found) - len(shown)
-    return _noted(_with_legend(figure), f"{left} more groups are left out. narrow() picks others." * bool(left))
+    return _noted(
+        _with_legend(figure), f"These are {len(shown)} of {len(found)} groups of runs." * (len(found) > len(shown))
+    )
 
 
 KINDS = {"outcomes": _outcomes, "cost": _cost, "recovery": _recovery, "security": _security, "sites": _sites}
