@@ -16,6 +16,7 @@ plugins:
             show_source: false
             show_bases: false
             merge_init_into_class: true
+            inherited_members: true
             filters: ["!^_"]
 markdown_extensions: [admonition, pymdownx.superfences]
 validation:

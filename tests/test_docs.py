@@ -35,9 +35,12 @@ def having(language):
 
 
 def methods(name):
-    members = vars(getattr(af, name)) if inspect.isclass(getattr(af, name)) else {}
-    found = [getattr(getattr(af, name), member) for member in members if not member.startswith("_")]
-    return [member for member in found if inspect.isroutine(member)]
+    members = inspect.getmembers(getattr(af, name), inspect.isroutine) if inspect.isclass(getattr(af, name)) else []
+    return [
+        member
+        for key, member in members
+        if not key.startswith("_") and inspect.isfunction(inspect.unwrap(getattr(member, "__func__", member)))
+    ]
 
 
 def examples(name):
