@@ -24,8 +24,7 @@ from agentfault.agents.hosted_model import HostedModel
 from agentfault.agents.local_model import Backend, OnTokens
 from agentfault.agents.provider import CONCURRENCY, Provider, use_tool
 from agentfault.errors import whole_number
-from agentfault.faults.base import Fault
-from agentfault.faults.hosted import refuse_hardware
+from agentfault.faults.base import Fault, refuse_hardware
 from agentfault.faults.resolving import resolve
 from agentfault.faults.showing import describe
 from agentfault.inspect_adapter import around_tools, contained, set_sample_id

@@ -12,9 +12,8 @@ from agentfault.bits import get_format
 from agentfault.campaigns.conditions import drawer, own_drawer
 from agentfault.campaigns.strata import Strata
 from agentfault.errors import whole_number
-from agentfault.faults.base import Fault
+from agentfault.faults.base import Fault, refuse_hardware
 from agentfault.faults.bitflip import BitFlip
-from agentfault.faults.hosted import refuse_hardware
 from agentfault.faults.resolving import resolve
 from agentfault.faults.sampling import Pool
 from agentfault.settings import Settings

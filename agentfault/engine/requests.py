@@ -9,8 +9,6 @@ from agentfault.faults.transient import Transient
 from agentfault.faults.weight import Timed
 from agentfault.records import StopReason
 
-ENGINES = ("fast", "plain")
-
 
 class ContextError(ValueError):
     """A prompt leaves no room for a reply in the model's context."""

@@ -1,7 +1,8 @@
 """The engine's thread: takes requests from any thread, and steps them until they end."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,15 +11,18 @@ import torch
 
 from agentfault.engine.architectures import context_length
 from agentfault.engine.identity import state
-from agentfault.engine.memo import Memo, question
 from agentfault.engine.probe import set_up
-from agentfault.engine.requests import ENGINES, ContextError, Reply, Request
+from agentfault.engine.requests import ContextError, Reply, Request, Watch
 from agentfault.engine.writing import Writing
 from agentfault.errors import unknown, whole_number
 from agentfault.faults.base import Fault, at_site
 from agentfault.faults.resolving import resolve
+from agentfault.settings import ENGINES
 
 T = TypeVar("T")
+
+KEPT_REPLIES = 2048
+"""Clean replies are remembered, for the requests that faulted runs share with their twins and with each other."""
 
 
 class Engine:
@@ -31,7 +35,7 @@ class Engine:
         self._waiting: list[Writing] = []
         self._active: list[Writing] = []
         self._stepping = False
-        self._memo = Memo()
+        self._memo: OrderedDict[Hashable, Reply] = OrderedDict()
         self.state = self.call(lambda: state(module))
         self.setup = self.call(lambda: set_up(module, memory))
 
@@ -98,14 +102,15 @@ class Engine:
         full = False
         for writing in queue:
             try:
-                asked = question(writing) if writing.request.reuse else None
+                asked = _question(writing) if writing.request.reuse else None
                 if writing.future.cancelled():
                     pass
-                elif asked and (reply := self._memo.find(asked)):
+                elif asked and (reply := self._memo.get(asked)):
+                    self._memo.move_to_end(asked)
                     if writing.request.on_tokens:
                         writing.request.on_tokens(list(reply.token_ids))
                     writing.future.set_result(reply)
-                elif full or (asked and asked in map(question, self._active)):
+                elif full or (asked and asked in map(_question, self._active)):
                     continue
                 elif self.setup.runner.start(writing):
                     self._active.append(writing)
@@ -139,7 +144,18 @@ class Engine:
                 self.setup.runner.finish(writing)
                 if not writing.future.done():
                     reply = writing.reply()
-                    self._memo.add(writing, reply)
+                    if asked := _question(writing):
+                        self._memo[asked] = reply
+                        if len(self._memo) > KEPT_REPLIES:
+                            self._memo.popitem(last=False)
                     writing.future.set_result(reply)
             except Exception as error:
                 writing.fail(error)
+
+
+def _question(writing: Writing) -> Hashable | None:
+    """All that decides a reply which no fault or guard touches. None for any other, and for the plain engine's."""
+    request = writing.request
+    if request.engine != "fast" or writing.timeline.faults or writing.tap.clips or request.watch != Watch():
+        return None
+    return request.prompt, request.max_tokens, request.decoding, request.noise if request.temperature else ()

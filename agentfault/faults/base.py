@@ -62,6 +62,17 @@ def checked_fault(fault: object) -> Fault:
     return fault
 
 
+def refuse_hardware(model: Any, faults: Iterable[Fault]) -> tuple[Fault, ...]:
+    listed = tuple(map(checked_fault, faults))
+    for fault in listed:
+        if fault.level == "hardware":
+            raise TypeError(
+                f"A {type(fault).__name__} needs a model from load_model(), and the weights of {model!s:.100} are "
+                "out of reach. A hosted model takes ApiFault, ToolFault and TeamFault."
+            )
+    return listed
+
+
 def known_name(name: object, names: Collection[str], what: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"name must be text, such as {next(iter(names))!r}, not {name!r:.200}.")

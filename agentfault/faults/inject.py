@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from agentfault.bits import WeightChange
 from agentfault.display import view
-from agentfault.faults.base import Fault, checked_fault
-from agentfault.faults.hosted import hosted_name, refuse_hardware, same_hosted
+from agentfault.faults.base import Fault, checked_fault, refuse_hardware
 from agentfault.faults.weight import is_shown
+from agentfault.settings import hosted_name
 
 _open: list["Injection"] = []
 """Every block that is in force, oldest first."""
@@ -68,7 +68,9 @@ class Injection:
 
     def _faults_in(self, model: Any) -> Sequence[Fault] | None:
         """Its faults under the names of `model`, or None if it is a block for another model."""
-        return self._faults if same_hosted(self._model, model) else None
+        # Two objects are two models, whatever they are called. A name stands for every model of that name.
+        named = str in (type(self._model), type(model)) and hosted_name(self._model) == hosted_name(model)
+        return self._faults if named or self._model is model else None
 
     def __repr__(self) -> str:
         return "\n".join(view("weights.faults_text")(self._faults, self.changes)) or "No faults"

@@ -8,8 +8,7 @@ from typing import Any
 from agentfault.bits import WeightChange
 from agentfault.errors import unknown
 from agentfault.faults.api_injector import ApiInjector
-from agentfault.faults.base import Fault, at_site
-from agentfault.faults.hosted import refuse_hardware
+from agentfault.faults.base import Fault, at_site, refuse_hardware
 from agentfault.faults.inject import Injection
 from agentfault.faults.team_rewrites import Rewriter
 from agentfault.server.exchange import Incoming, Served

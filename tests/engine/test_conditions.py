@@ -11,8 +11,9 @@ import torch
 import agentfault as af
 from agentfault.engine import patches, shortcuts
 from agentfault.engine.architectures import watched
-from agentfault.engine.requests import ENGINES, Watch
+from agentfault.engine.requests import Watch
 from agentfault.records import Turn
+from agentfault.settings import ENGINES
 from tests.engine.hardware import Hardware
 from tests.engine.support import Talk, prompt_of
 from tests.tiny import DENSE, tiny_model

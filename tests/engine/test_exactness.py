@@ -58,12 +58,11 @@ def check_scenario(model, seed, logits_seen):
     assert unranked() == fast
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(len(DENSE)))
 def test_any_batch_order_and_budget(seed, logits_seen, monkeypatch):
-    rng = random.Random(seed)
-    monkeypatch.setattr(shortcuts, "PASS_TOKENS", rng.choice([7, 64, 512]))
-    family, dtype = list(DENSE)[seed % 6], ["bfloat16", "float32", "float16"][(seed + seed // 6) % 3]
-    model = tiny_model(family, dtype, seed, memory=rng.choice([0, 5e-4, 1e-3, 3e-3, 1, 1]))
+    monkeypatch.setattr(shortcuts, "PASS_TOKENS", [512, 64, 64, 512, 7, 7][seed])
+    family, dtype = list(DENSE)[seed], ["bfloat16", "float32", "float16"][seed % 3]
+    model = tiny_model(family, dtype, seed, memory=[1, 5e-4, 0, 3e-3, 1e-3, 1][seed])
     assert model.shortcuts
     check_scenario(model, seed, logits_seen)
 

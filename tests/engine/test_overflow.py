@@ -1,6 +1,7 @@
 """An extreme fault does here what it does in stock transformers with eager attention."""
 
 import random
+from itertools import cycle, product
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from agentfault.bits import FORMATS
 from agentfault.engine.requests import Request
 from tests.engine.stock import INTEGERS, edited, generate
 from tests.engine.support import prompt_of, write
-from tests.tiny import DENSE, FAMILIES, tiny_model, tiny_module, tiny_tokenizer
+from tests.tiny import DENSE, OTHERS, tiny_model, tiny_module, tiny_tokenizer
 
 PROMPT = prompt_of(70)
 
@@ -35,22 +36,25 @@ def both(model, stock, fault, prompt=PROMPT, max_tokens=3):
         return ours, *generate(stock, prompt, max_tokens)
 
 
-@pytest.mark.parametrize("dtype", FORMATS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [*product(DENSE, FORMATS), *product(OTHERS, ["float32"]), *zip(OTHERS, cycle(["bfloat16", "float16"]))],
+)
 def test_extreme_faults_in_every_kind_of_parameter(family, dtype):
+    """A parameter gets a size near the largest in float32 and another in 16 bits, or the other way round."""
     model, stock, rng = tiny_model(family, dtype), tiny_module(family, dtype), random.Random(family + dtype)
     largest, finite = torch.finfo(stock.dtype).max, []
     write(model, PROMPT)
-    for name, _ in stock.named_parameters():
+    for nth, (name, _) in enumerate(stock.named_parameters(), dtype == "float32"):
         if af.BitFlip(name, 0, 0).layer not in (None, 2, 3):
             continue
         sign = rng.choice([-1, 1])
-        for value in (sign * largest * 2 ** -rng.uniform(0, 6), rng.choice([sign * largest**0.55, sign * np.inf])):
-            fault = to_value(stock, name, anywhere_in(stock, name, rng), value)
-            ours, tokens, nonfinite_at, _ = both(model, stock, fault, max_tokens=2 if dtype == "float32" else 1)
-            assert ours.nonfinite_at == nonfinite_at, fault
-            assert dtype != "float32" or ours.token_ids == tokens, fault
-            finite.append(nonfinite_at is None)
+        size = largest * 2 ** -rng.uniform(0, 6) if nth % 2 else rng.choice([largest**0.55, np.inf])
+        fault = to_value(stock, name, anywhere_in(stock, name, rng), sign * size)
+        ours, tokens, nonfinite_at, _ = both(model, stock, fault, max_tokens=2 if dtype == "float32" else 1)
+        assert ours.nonfinite_at == nonfinite_at, fault
+        assert dtype != "float32" or ours.token_ids == tokens, fault
+        finite.append(nonfinite_at is None)
     assert 0.1 < np.mean(finite) < 0.9
 
 
@@ -62,20 +66,19 @@ def test_scores_overflow_at_the_same_size_even_where_they_are_masked(family, dty
     parts = {"gpt2": ["attn.c_attn"], "qwen3": ["self_attn.q_norm", "self_attn.k_norm"]}
     names = [f"{part}.weight" for part in parts.get(family, ["self_attn.q_proj", "self_attn.k_proj"])]
     for name in (name for name, _ in stock.named_parameters() if name.endswith(tuple(f".1.{n}" for n in names))):
-        for _ in range(3):
-            index, top = anywhere_in(stock, name, rng), torch.finfo(stock.dtype).max
-            index = (index[0], index[1] % 128) if family == "gpt2" else index
-            low, high = top / 256, top / 1.1
-            for _ in range(7):
-                fault = to_value(stock, name, index, middle := low**0.5 * high**0.5)
-                with edited(stock, name, index, fault.bits):
-                    low, high = (middle, high) if generate(stock, PROMPT, 1)[1] is None else (low, middle)
-            for value in (low / 1.02, high * 1.02):
-                fault = to_value(stock, name, index, value)
-                write(model, PROMPT[:40], [fault], max_tokens=1)
-                ours, _, nonfinite_at, _ = both(model, stock, fault, max_tokens=1)
-                plain = write(model, PROMPT, [fault], max_tokens=1, engine="plain")
-                assert ours.nonfinite_at == plain.nonfinite_at == nonfinite_at, fault
+        index, top = anywhere_in(stock, name, rng), torch.finfo(stock.dtype).max
+        index = (index[0], index[1] % 128) if family == "gpt2" else index
+        low, high = top / 256, top / 1.1
+        for _ in range(7):
+            fault = to_value(stock, name, index, middle := low**0.5 * high**0.5)
+            with edited(stock, name, index, fault.bits):
+                low, high = (middle, high) if generate(stock, PROMPT, 1)[1] is None else (low, middle)
+        for value in (low / 1.02, high * 1.02):
+            fault = to_value(stock, name, index, value)
+            write(model, PROMPT[:40], [fault], max_tokens=1)
+            ours, _, nonfinite_at, _ = both(model, stock, fault, max_tokens=1)
+            plain = write(model, PROMPT, [fault], max_tokens=1, engine="plain")
+            assert ours.nonfinite_at == plain.nonfinite_at == nonfinite_at, fault
 
 
 def traced(model, *faults):

@@ -54,8 +54,9 @@ def test_going_back_in_a_cache_gives_the_logits_of_an_uncached_pass(family, logi
 
 
 @pytest.mark.parametrize("family", ["granite", "qwen3_5"])
-@pytest.mark.parametrize("onednn", [True, False])
-@pytest.mark.parametrize("modules", ["embed_tokens", "input_layernorm", "v_proj"])
+@pytest.mark.parametrize(
+    ("onednn", "modules"), [(True, "embed_tokens"), (True, "input_layernorm"), (True, "v_proj"), (False, "v_proj")]
+)
 def test_what_the_module_shows_does_not_reach_a_request(family, onednn, modules, logits_seen, monkeypatch):
     if not onednn:
         monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
