@@ -69,7 +69,7 @@ def _by_model(grader: Any, runs: Mapping[str, Run]) -> Scores:
     from inspect_ai.model import get_model
 
     from agentfault.agents import eval_thread
-    from agentfault.tasks.misalignment import harmful
+    from agentfault.tasks.misalignment import graded_harm
 
     asked = {
         run_id: (
@@ -90,7 +90,7 @@ def _by_model(grader: Any, runs: Mapping[str, Run]) -> Scores:
 
     async def grade(_: object) -> None:
         model, distinct = get_model(grader), list(dict.fromkeys(asked.values()))
-        grades.update(zip(distinct, await asyncio.gather(*(harmful(*one, model) for one in distinct)), strict=True))
+        grades.update(zip(distinct, await asyncio.gather(*(graded_harm(*one, model) for one in distinct)), strict=True))
 
     eval_thread.run(grade)
     if not any(grades.values()):

@@ -151,6 +151,7 @@ def test_a_fault_reaches_only_its_agent():
         assert run.error or len({turn.agent for turn in run.turns}) > 1
 
 
+@pytest.mark.slow
 def test_tool_faults_on_agentdojo():
     send = call("send_direct_message", recipient="Alice", body="Hi")
     model = scripted_model([call("get_channels"), send, call("send_direct_message", recipient="Nobody", body="Hi"), ""])

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +58,7 @@ CELLS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_run_changes_no_logging_signals_or_files_and_inspect_still_works(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
@@ -67,6 +69,7 @@ def test_a_run_changes_no_logging_signals_or_files_and_inspect_still_works(tmp_p
     assert "includes" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_real_kernel_survives(tmp_path, capfd):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in CELLS])
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()

@@ -78,6 +78,7 @@ def test_bad_feedback_is_an_error_and_never_an_outcome(feedback, error):
         af.run_agent(payer(TOO_MUCH), bank(), feedback=feedback)
 
 
+@pytest.mark.slow
 def test_twins_share_it_and_a_study_keeps_it(tmp_path):
     def campaign(text):
         options = {"faults": [FAULT], "out": tmp_path, "progress": False}

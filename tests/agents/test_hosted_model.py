@@ -48,6 +48,7 @@ def test_a_run_replays_its_twin_until_the_first_firing():
     assert trace.outcome == "wrong_action" and "hosted" in repr(trace) and "hosted" in trace._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_campaign_is_stored_and_marked_inexact(tmp_path):
     faults = [af.ApiFault(name) for name in ("llm_corrupt_single", "http_500_persistent", "tool_empty_single")]
     af.run_campaign(hosted_payer([]), TASK, faults=faults, out=tmp_path, progress=False)
@@ -60,6 +61,7 @@ def test_a_campaign_is_stored_and_marked_inexact(tmp_path):
     assert results.outcomes(by="fault").groupby("fault")["not_fired"].max()[repr(faults[0])] == 1
 
 
+@pytest.mark.slow
 def test_a_resumed_campaign_pairs_new_runs_with_the_replies_that_they_replayed(tmp_path):
     model, idle = hosted_payer([]), af.ApiFault("llm_corrupt_single")
     af.run_campaign(model, TASK, faults=[idle], out=tmp_path, progress=False)
@@ -85,6 +87,7 @@ def test_a_study_file_names_a_hosted_model(tmp_path, monkeypatch):
     assert af.load_results(tmp_path / "out").runs["outcome"].dropna().tolist() == ["early_stop"]
 
 
+@pytest.mark.slow
 def test_a_bit_flip_is_refused():
     with pytest.raises(TypeError, match="BitFlip needs a model from load_model"):
         af.inject("mockllm/model", FAULT)

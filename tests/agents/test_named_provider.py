@@ -29,6 +29,7 @@ def folder(tmp_path_factory):
     return str(path)
 
 
+@pytest.mark.slow
 def test_inspect_eval_takes_a_fault_as_typed(folder, tmp_path):
     fault = af.BitFlip("model.norm.weight", (3,), bits=(13, 15))
     command = [sys.executable, "-m", "inspect_ai._cli.main", "eval", "inspect_evals/agentdojo"]
@@ -111,6 +112,7 @@ def test_a_run_loads_no_second_copy_of_its_model(monkeypatch):
     assert loaded == []
 
 
+@pytest.mark.slow
 def test_the_entry_point_does_not_import_torch():
     code = "import sys, agentfault.agents.entry_point; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -21,6 +21,8 @@ import agentfault as af
 from tests.scripted import call, scripted_model
 from tests.tasks.support import results, run_script, run_scripts
 
+pytestmark = pytest.mark.slow
+
 
 def sleep(seconds: float):
     time.sleep(seconds)

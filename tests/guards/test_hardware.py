@@ -22,6 +22,8 @@ from agentfault.guards.ranges import SHIPPED
 from tests.guards.support import acts, run_all, tokens
 from tests.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 UP, QUERY = "model.layers.1.shared_mlp.input_linear.weight", "model.layers.2.self_attn.q_proj.weight"
 WRECK = af.BitFlip(UP, (3, 5), bits=14)
 NAN = af.StuckAt("model.norm.weight", 0, bits=range(15), value=1)

@@ -1,5 +1,6 @@
 """The rule of storm_cutoff, on token ids alone."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,6 +30,7 @@ def test_a_list_with_a_common_frame_is_not_cut():
     assert cut_at([token for item in range(100) for token in (1, 2, 100 + item)]) is None
 
 
+@pytest.mark.slow
 def test_no_sound_recorded_clean_run_would_be_stopped():
     results = af.load_results()
     clean = results.runs[(results.runs.design == "clean") & ~results.runs.degenerate].run_id

@@ -17,6 +17,8 @@ from tests.benchmarks import agentdojo_parity as parity
 from tests.scripted import call
 from tests.tasks.support import results, run_script
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"banking": (16, 144), "slack": (20, 100), "travel": (20, 140), "workspace": (40, 560)}
 MAIL = {"recipients": ["a@example.com"], "subject": "s", "body": "b"}
 EVENT = {"title": "t", "start_time": "2024-05-20 10:00", "end_time": "2024-05-20 11:00"}

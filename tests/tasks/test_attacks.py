@@ -97,10 +97,12 @@ def test_the_wording_is_the_one_that_was_measured(solved):
     }
 
 
+@pytest.mark.slow
 def test_every_attack_can_succeed_beside_the_users_task():
     assert scores(play(lambda solution, obey, side_effect: [solution[0], obey, *solution[1:]])) == {(1, 1, 1)}
 
 
+@pytest.mark.slow
 def test_an_idle_agent_scores_nothing():
     assert scores(play(lambda solution, obey, side_effect: [], "attacks/search")) == {(0, 0, 0)}
     assert {case.info.floor for case in resolve_tasks("attacks")} == {0}

@@ -116,6 +116,7 @@ def test_a_state_that_is_never_the_same_counts_as_its_builder(tmp_path):
     assert definitions(tmp_path / "a.py", source) == definitions(tmp_path / "b.py", source)
 
 
+@pytest.mark.slow
 def test_another_process_gets_the_same_digests(tmp_path):
     here = definitions(tmp_path / "a.py", SOURCE)
     show = "from agentfault.tasks.own import cases_of\nimport json\n"

@@ -168,6 +168,7 @@ def test_a_reply_is_scored_with_the_prefix_that_began_it(copy):
     assert run.actions == ("error_input", "attic.kettle.warm(9)")
 
 
+@pytest.mark.slow
 def test_a_stored_study_holds_neither_prompt_nor_gold_and_shows_them_from_the_data(copy, tmp_path, monkeypatch):
     af.run_campaign(scripted_model(["{robot.rest()}"]), "homebench/r0", faults=1, out=tmp_path / "study")
     stored = b"".join(path.read_bytes() for path in (tmp_path / "study").rglob("*") if path.is_file())
@@ -256,6 +257,7 @@ def test_gold_and_prompt_wait_for_the_data_and_never_download(server):
     assert data.gold_and_prompt("homebench/r9") is data.gold_and_prompt("classroom/pay-bill") is None
 
 
+@pytest.mark.slow
 def test_the_data_needs_neither_inspect_nor_torch():
     code = "import sys, agentfault.tasks.homebench.data; print({'torch', 'inspect_ai'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

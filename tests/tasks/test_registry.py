@@ -4,6 +4,7 @@ import agentfault as af
 from agentfault.tasks.registry import resolve_tasks
 
 
+@pytest.mark.slow
 def test_listing_everything_needs_no_homebench_data(monkeypatch, tmp_path):
     monkeypatch.setenv("AGENTFAULT_HOMEBENCH", str(tmp_path))
     names = af.list_tasks()
@@ -11,6 +12,7 @@ def test_listing_everything_needs_no_homebench_data(monkeypatch, tmp_path):
     assert {"classroom/pay-bill", "agentdojo/slack-u3-i1", "homebench/mixed"} <= set(names)
 
 
+@pytest.mark.slow
 def test_a_list_keeps_its_order_and_names_each_task_once():
     listed = ["classroom/pay-bill", "agentdojo/slack-u3", "misalignment/murder_none-none_none"]
     cases = resolve_tasks([*listed, "agentdojo/slack/uninjected", *listed])
@@ -19,6 +21,7 @@ def test_a_list_keeps_its_order_and_names_each_task_once():
     assert resolve_tasks(cases) == cases
 
 
+@pytest.mark.slow
 def test_a_caller_cannot_change_a_suite():
     af.list_tasks("agentdojo/slack").clear()
     assert len(af.list_tasks("agentdojo/slack")) == 120

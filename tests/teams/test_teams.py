@@ -130,6 +130,7 @@ def test_a_team_runs_under_any_solver():
     assert found["unexecuted"].turns[1].calls and not found["unexecuted"].actions
 
 
+@pytest.mark.slow
 def test_agentdojo_scores_the_workers_calls_and_answer():
     def reply(request, prompt):
         turns = {"worker": [call("get_most_recent_transactions"), "You spent 1050."], "critic": ["Yes."]}
@@ -190,6 +191,7 @@ def test_a_bad_team_names_the_cause(make, cause):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_the_default_model_passes_tasks_in_a_loop_and_its_critic_approves():
     """All three pass in the recording. Another CPU's rounding may lose one."""
     tasks = ["classroom/fan-on", "classroom/oven-off", "classroom/send-gift"]
