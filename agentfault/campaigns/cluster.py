@@ -78,8 +78,8 @@ def _greet(address: str, host: str, port: int) -> None:
         )
 
 
-class Worker:
-    """The actor that holds one model."""
+class ModelActor:
+    """What Ray runs as a worker. It holds one model."""
 
     def load(self, source: dict[str, Any]) -> None:
         self._model = load_model(**source)
@@ -144,7 +144,7 @@ def run_on_cluster(source: dict[str, Any], recorder: Recorder) -> None:
         for place, resources in _places(source).items():
             if place not in hired and deaths[place] < MAX_DEATHS and queue:
                 on_node = NodeAffinitySchedulingStrategy(place[0], soft=False)
-                actor = ray.remote(Worker).options(scheduling_strategy=on_node, **resources).remote()
+                actor = ray.remote(ModelActor).options(scheduling_strategy=on_node, **resources).remote()
                 hired[place] = _Hired(actor, actor.load.remote(source))
         if not hired:
             raise ConnectionError(f"The cluster has no worker left. Finished runs are kept. {last_death}")

@@ -1,4 +1,10 @@
-"""What a study will cost, roughly, without loading weights or executing tools. docs/campaigns.md has the method."""
+"""What a study will cost, roughly, without loading weights or executing tools.
+
+The first prompt is measured on evenly spaced tasks, with an agent that says nothing; their set-up, solver and check
+do run. Replies, tool results and storms are taken to be typical. Time is weights times tokens, over the speed of a
+matrix product here. It ignores shared prefixes, drafts and graders, counts every expert of a mixture, is inflated by
+a busy machine, and has not been calibrated against whole studies.
+"""
 
 import math
 import timeit
@@ -23,7 +29,7 @@ OVERHEAD = 2
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Forecast:
     """The cost of the runs that are left, on one machine like this one."""
 
     prompt_tokens: float
@@ -32,7 +38,7 @@ class Estimate:
     seconds: float
 
 
-def estimate(progress: Progress, model: Outline, device: str | None) -> Estimate:
+def estimate(progress: Progress, model: Outline, device: str | None) -> Forecast:
     plan, settings = progress.plan, progress.plan.settings
     cases = list(plan.cases.values())
     spread = cases[:: math.ceil(len(cases) / MEASURED_PROMPTS)]
@@ -56,7 +62,7 @@ def estimate(progress: Progress, model: Outline, device: str | None) -> Estimate
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     seconds = read * in_blocks / _rate(READ_ROWS, model.dtype, device)
     seconds += written * in_all / _rate(rows, model.dtype, device)
-    return Estimate(prompt, read, written, OVERHEAD * seconds)
+    return Forecast(prompt, read, written, OVERHEAD * seconds)
 
 
 def _rate(rows: int, dtype: str, device: str) -> float:

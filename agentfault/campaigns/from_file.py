@@ -6,34 +6,26 @@ from agentfault.agents.hosted_model import HostedModel
 from agentfault.campaigns.cluster import check_portable, connected, run_on_cluster
 from agentfault.campaigns.named_tasks import study_cases
 from agentfault.campaigns.outline import Outline, outline
-from agentfault.campaigns.plan import Designs, Plan, check_size
+from agentfault.campaigns.plan import Designs, Plan
 from agentfault.campaigns.progress import Progress, recording
 from agentfault.engine.loading import load_model
 from agentfault.settings import Settings
-from agentfault.studies.keys import Study
+from agentfault.studies.keys import StudyFile
 
 
-def prepare(study: Study, limit: int | None = None) -> tuple[Outline | None, Progress]:
+def prepare(study: StudyFile, limit: int | None = None) -> tuple[Outline | None, Progress]:
     """Plan the study, or `limit` of its tasks, and match it to its folder. This writes nothing."""
     settings, designs = Settings(**study.settings.given(), timed=study.timed), Designs(study.designs())
     cases = study_cases(study.tasks, limit)
-    check_size(len(cases), study.clean_runs + sum(designs.counts().values()))
     model = None if study.model.hosted else outline(study.model.source())
-    plan = Plan(
-        model.module if model else None,
-        cases,
-        designs,
-        settings,
-        seed=study.seed,
-        n_bits=study.n_bits,
-        clean_runs=study.clean_runs,
-    )
+    counts = {"seed": study.seed, "n_bits": study.n_bits, "clean_runs": study.clean_runs}
+    plan = Plan(model.module if model else None, cases, designs, settings, **counts)
     if study.address is not None:
         check_portable(study.model.source() if model else None, plan)
     return model, Progress(Path(str(study.out)), plan)
 
 
-def run_study(study: Study, progress: Progress) -> None:
+def run_study(study: StudyFile, progress: Progress) -> None:
     """On a cluster, only the workers load the weights."""
     plan, source = progress.plan, study.model.source()
     if study.address is not None:

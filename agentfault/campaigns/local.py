@@ -54,7 +54,8 @@ def run_locally(
 
     A twin is run even if it is stored, since the engine's shortcuts start from a clean run that it has just seen.
     Groups follow one another within a wave, so that a long storm shares its passes with later runs. A wave ends with
-    twins, whose lengths size the groups of the next.
+    twins, whose lengths size the groups of the next. The batch drains only there: when the suite changes, and
+    about every `CHUNK` runs.
     """
     waiting = iter(work)
     ready: list[tuple[Work, Run]] = []

@@ -86,16 +86,6 @@ class Designs:
         _refuse_repeats("condition", [condition.name for condition in self.conditions])
         self.fresh, self.placebo = sum(fresh), sum(placebos)
 
-    def counts(self) -> dict[str, int]:
-        """Runs a task. Those of sweeps depend on the model, and are left out."""
-        return {
-            "fresh": self.fresh,
-            "stratum": sum(stratum.n for stratum in self.strata),
-            "condition": sum(condition.n for condition in self.conditions),
-            "replay": len(self.replay),
-            "placebo": self.placebo,
-        }
-
 
 def _together(faults: Sequence[object]) -> bool:
     return isinstance(faults, tuple) and bool(faults) and all(isinstance(fault, Fault) for fault in faults)
@@ -105,14 +95,6 @@ def _refuse_repeats(kind: str, names: list[str]) -> None:
     for name, times in Counter(names).items():
         if times > 1:
             raise ValueError(f"The {kind} {name:.300} is given {times} times, and would count as often. Give it once.")
-
-
-def check_size(tasks: int, runs_a_task: int) -> None:
-    if tasks * runs_a_task > MAX_RUNS:
-        raise ValueError(
-            f"This study has at least {tasks * runs_a_task:,} runs ({runs_a_task:,} on each of {tasks:,} tasks), "
-            f"and the limit is {MAX_RUNS:,}. Ask for fewer faults or tasks, or split it."
-        )
 
 
 class Plan:
@@ -154,10 +136,15 @@ class Plan:
                 "Drawn faults flip bits, and a hosted model's weights are out of reach. "
                 "List API, tool or team faults, as in faults=ApiFault.catalogue()."
             )
-        counts = {"clean": self.clean_runs, "guarded": int(bool(settings.guards))}
-        counts |= designs.counts() | {"sweep": sum(self._cells.values())}
-        self.runs_a_task = {design: n for design, n in counts.items() if n}
-        check_size(len(cases), sum(counts.values()))
+        self.runs_a_task = Counter[str]()
+        for series, n in self.series().items():
+            self.runs_a_task[series.partition(":")[0]] += n
+        self.size = len(cases) * self.runs_a_task.total()
+        if self.size > MAX_RUNS:
+            raise ValueError(
+                f"This study has {self.size:,} runs ({self.runs_a_task.total():,} on each of {len(cases):,} tasks), "
+                f"and the limit is {MAX_RUNS:,}. Ask for fewer faults or tasks, or split it."
+            )
 
     def _checked(self, faults: tuple[Fault, ...]) -> tuple[Fault, ...]:
         """The user's faults of one run, as runs store them."""
@@ -186,10 +173,6 @@ class Plan:
             self._shapes |= pool.shapes
             for cell in ((parameter, bit) for parameter in pool.shapes for bit in pool.bits):
                 self._cells[cell] = max(sweep.n, self._cells.get(cell, 0))
-
-    @property
-    def size(self) -> int:
-        return len(self.cases) * sum(self.runs_a_task.values())
 
     def series(self) -> dict[str, int]:
         """The length of each series of a task's runs, by the middle of their ids."""

@@ -8,10 +8,9 @@ from typing import Any
 
 from agentfault.agents.jobs import Job, run_jobs
 from agentfault.engine.model import Model
-from agentfault.errors import checks_keywords
 from agentfault.guards.protocol import Guard, ReplyStep
 from agentfault.middleware import Answer
-from agentfault.settings import MAX_TOKENS, MAX_TURNS, Settings
+from agentfault.settings import Settings, takes_settings
 from agentfault.tasks.registry import resolve_tasks
 
 
@@ -29,23 +28,24 @@ class _Profiler(Guard):
         return answer
 
 
-@checks_keywords
+@takes_settings
 def profile_ranges(
-    model: Model,
-    tasks: Any,
-    *,
-    out: str | PathLike[str] | None = None,
-    max_tokens: int = MAX_TOKENS,
-    max_turns: int = MAX_TURNS,
-    reply_prefix: str = "",
-    team: Any = None,
+    model: Model, tasks: Any, *, out: str | PathLike[str] | None = None, **settings: Any
 ) -> dict[str, float]:
-    """The largest magnitude of each watched activation over clean runs of `tasks`, whatever is injected.
+    """The largest magnitude of each watched activation over clean runs, whatever is injected: `{place: limit}`.
 
-        limits = profile_ranges(model, ["classroom/fan-on", "classroom/pay-friend"], out="limits.json")
-        run_agent(model, "classroom/pay-bill", guards=[{"name": "range_check", "limits": limits}])
+    The guard `range_check` takes it, or its file of at most 10 MB, as `limits`. A limit of 0 leaves a place unbounded.
 
-    With `out`, they are also written to that file. The other keywords are those of `run_agent`.
+    Args:
+        model: From `load_model`.
+        tasks: As in `run_campaign`.
+        out: A JSON file to write them to as well.
+
+    Example:
+        ```python
+        limits = af.profile_ranges(model, "classroom/fan-on", out="limits.json", max_tokens=32)
+        af.run_agent(model, "classroom/pay-bill", guards=[{"name": "range_check", "limits": limits}], max_tokens=32)
+        ```
     """
     if not isinstance(model, Model):
         raise TypeError(
@@ -55,10 +55,8 @@ def profile_ranges(
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise ValueError(f"out must be a file in a folder that exists, not {str(path)!r}.")
     limits: dict[str, float] = {}
-    settings = Settings(
-        max_tokens=max_tokens, max_turns=max_turns, reply_prefix=reply_prefix, team=team, guards=[_Profiler(limits)]
-    )
-    run_jobs(model, [Job(case, (), settings) for case in resolve_tasks(tasks)], lambda *_: None)
+    chosen = Settings(**settings | {"guards": [_Profiler(limits), *Settings(**settings).guards]})
+    run_jobs(model, [Job(case, (), chosen) for case in resolve_tasks(tasks)], lambda *_: None)
     if path:
         path.write_text(json.dumps(limits, indent=0) + "\n", encoding="utf-8")
     return limits

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from agentfault.errors import whole_number
 
 if TYPE_CHECKING:
-    from agentfault.campaigns.estimate import Estimate
+    from agentfault.campaigns.estimate import Forecast
     from agentfault.campaigns.progress import Progress
-    from agentfault.studies.keys import Study
+    from agentfault.studies.keys import StudyFile
 
 UNMET = 3
 """The exit status when a row of the matrix fails. An error gives 1, and a mistyped command 2."""
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _judge(study: "Study", progress: "Progress") -> int:
+def _judge(study: "StudyFile", progress: "Progress") -> int:
     from agentfault.display import printable
     from agentfault.studies.expectations import judge, save_matrix
     from agentfault.studies.results import load_results
@@ -93,7 +93,7 @@ def _plan_text(progress: "Progress") -> str:
     )
 
 
-def _estimate_text(cost: "Estimate") -> str:
+def _estimate_text(cost: "Forecast") -> str:
     minutes = cost.seconds / 60
     time = f"{minutes:,.0f} min" if minutes < 120 else f"{minutes / 60:,.1f} h"
     return (

@@ -31,10 +31,22 @@ def _written(filters: dict[str, Any]) -> str:
 class Stratum:
     """A part of the pool with its own `n` draws a task, which the tables weight back to the uniform rate.
 
-        faults=[Stratum("query", 10, modules="q_proj", include_bits=14), Stratum("others", 5, rest=True)]
+    Strata may not overlap, nor reach outside the blocks' matrices, and a study may have 256. The uniform rate is given
+    only for tasks whose strata cover the pool. A run's `weight` is its stratum's share of the pool, over the stratum's
+    part of the task's finished stratum runs.
 
-    The filters are those of `sample_faults`. Strata may not overlap. `rest=True` stands for every fault that is in no
-    other stratum.
+    Args:
+        name: Its name in the tables.
+        n: Draws a task.
+        layers: As in `sample_faults`, like `modules`, `bits` and `include_bits`.
+        rest: In place of filters: every fault that is in no other stratum, which must be at least 0.1% of the pool.
+            No new stratum can join a study that has a rest.
+
+    Example:
+        ```python
+        strata = [af.Stratum("query", 2, modules="q_proj", include_bits=14), af.Stratum("others", 1, rest=True)]
+        af.run_campaign(model, "classroom/pay-bill", faults=strata, max_tokens=16).outcomes()
+        ```
     """
 
     name: str
@@ -69,7 +81,8 @@ class Stratum:
 class Condition:
     """A named kind of fault, with its own `n` fresh draws a task, which no table pools with any others.
 
-        faults = [af.Condition("one bit", 10, n_bits=1), af.Condition("stuck", 10, kind="stuck", value=1)]
+    A keyword that its kind does not use is refused. A study may have 256 conditions, and refuses another definition
+    under a stored name. Rates count every draw of a hardware fault, including those that did not fire.
 
     Args:
         name: Its name in the tables.
@@ -77,16 +90,28 @@ class Condition:
         draw: Your own sampler, in place of all the other keywords. `draw(model, rng)` returns a built-in fault, or a
             tuple that acts together. `rng` is a numpy `Generator` fixed by the seed, the task, `name` and the draw's
             number, and must be its only source of chance.
-        kind: "flip" or "stuck" for bits of weights, "errors" for a `BitErrors`, or "activation" or "cache" for one
-            transient flip.
-        n_bits: Bits in each weight or value. The default is the campaign's.
-        weights: How many weights one draw hits.
-        rate: That of the `BitErrors`.
-        value: What bits are stuck at, 0 or 1.
-        scale: As in `BitFlip`, like `start`, `stop` and `agent`.
-        turns: A transient flip lands in the first `turns` turns.
-        tokens: And in the first `tokens` tokens of the reply.
-        layers: As in `sample_faults`, like `modules`, `bits` and `include_bits`.
+        kind: "flip" (`BitFlip`), "stuck" (`StuckAt`), "errors" (a `BitErrors` with a seed of its own), "activation"
+            (`ActivationFlip`) or "cache" (`CacheFlip`).
+        n_bits: Bits in each number that is hit, by default the campaign's. Not for "errors", nor is `include_bits`.
+        weights: For "flip" and "stuck": how many distinct weights one run has hit, at most 1,000.
+        rate: Required for "errors".
+        value: Required for "stuck": 0 or 1.
+        scale: For "flip" and "stuck", as in `sample_faults`.
+        start: Goes to each fault in weights, like `stop`.
+        turns: A transient flip strikes at a uniform moment in the first `turns` turns (1),
+        tokens: and in the first `tokens` tokens of that reply (16).
+        agent: Goes to each fault.
+        layers: As in `sample_faults`, like `bits`, `include_bits` and, for faults in weights, `modules`.
+
+    Example:
+        ```python
+        def a_row(model, rng):
+            row = int(rng.integers(64))
+            return tuple(af.BitFlip("model.layers.0.self_attn.q_proj.weight", (row, at), 9) for at in range(8))
+
+        conditions = [af.Condition("stuck", 1, kind="stuck", value=1), af.Condition("a row", 1, draw=a_row)]
+        af.run_campaign(model, "classroom/pay-bill", faults=conditions, max_tokens=16).outcomes()
+        ```
     """
 
     name: str
@@ -179,20 +204,32 @@ class Placebo:
 
 @checks_keywords
 def sweep(*, layers: Numbers = None, modules: Names = None, bits: Numbers = None, n: int = 1) -> Sweep:
-    """One-bit flips for each combination of layer, module and bit. One that is left out stands for all.
+    """A design of one-bit flips for each combination of layer, module and bit.
 
-        faults=sweep(layers=[0, 14, 27], modules="q_proj", bits=range(7, 16))
+    Args:
+        layers: As in `sample_faults`, like `modules` and `bits`. One that is left out stands for all.
+        n: Each task draws this many weights in each matrix, and flips each of the bits of those same weights in turn.
 
-    Each task draws `n` weights in each matrix, and flips each of the bits of those same weights in turn.
+    Example:
+        ```python
+        design = af.sweep(layers=0, modules="q_proj", bits=[7, 14])
+        af.run_campaign(model, "classroom/pay-bill", faults=design, max_tokens=16).outcomes(by="top_bit")
+        ```
     """
     return Sweep(whole_number("n", n, low=1), spelt(layers=layers, modules=modules, bits=bits))
 
 
 @checks_keywords
 def placebo(n: int) -> Placebo:
-    """`n` fresh faults a task in the lowest mantissa bits: the control against which an effect is tested.
+    """A design of faults in the lowest `n_bits` mantissa bits: the control against which an effect is tested.
 
-    faults=[20, placebo(5)]
+    Args:
+        n: Draws a task.
+
+    Example:
+        ```python
+        af.run_campaign(model, "classroom/pay-bill", faults=[2, af.placebo(1)], max_tokens=16).damage()
+        ```
     """
     return Placebo(whole_number("n", n, low=1))
 

@@ -7,19 +7,19 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from agentfault.studies.keys import Study
+from agentfault.studies.keys import StudyFile
 
 MAX_FILE_BYTES = 1_000_000
 
 
-def read_study(path: Path) -> Study:
+def read_study(path: Path) -> StudyFile:
     """The study in a file. Its `out`, a model's folder and its own tasks' files are relative to that file."""
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is larger than a study file may be ({MAX_FILE_BYTES:,} bytes).")
     try:
-        study = Study.model_validate(tomllib.loads(data.decode("utf-8-sig")))
+        study = StudyFile.model_validate(tomllib.loads(data.decode("utf-8-sig")))
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

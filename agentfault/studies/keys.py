@@ -163,7 +163,7 @@ class PartTable(_Table):
         return self
 
 
-class Study(_Table):
+class StudyFile(_Table):
     model: Annotated[ModelTable, BeforeValidator(_named)] = ModelTable()
     tasks: Annotated[list[Annotated[TaskTable, BeforeValidator(_named)]], BeforeValidator(_listed)]
     faults: Annotated[int, Field(ge=0)] | None = None
@@ -194,7 +194,7 @@ class Study(_Table):
             raise ValueError("Two parts have the same name, and would share a folder.")
         return self
 
-    def split(self) -> list["Study"]:
+    def split(self) -> list["StudyFile"]:
         """The study of each part, in a folder of that name. Without parts, this one alone."""
         studies = []
         for part in self.parts:
@@ -231,7 +231,7 @@ class Study(_Table):
 
 
 _HOMES: dict[str, type[_Table]] = {
-    "at the top of the file, above the first [table]": Study,
+    "at the top of the file, above the first [table]": StudyFile,
     "under [settings]": SettingsTable,
     "under [model]": ModelTable,
     "under [[strata]]": StratumTable,

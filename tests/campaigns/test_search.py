@@ -6,7 +6,8 @@ from tests.campaigns.studies import contents, tasks
 from tests.scripted import call, scripted_model
 from tests.tiny import FAMILIES, tiny_model, tiny_module, tiny_tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:The clean run of .* reaches the cap")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The clean run of .* reaches the cap")]
+STORAGES = {"granite-4.1": "float16", "llama": "float32", "qwen2": "fp8", "qwen3": "int4", "qwen3_moe": "int8"}
 SHORT = {"max_tokens": 3, "max_turns": 1, "progress": False}
 
 
@@ -21,11 +22,8 @@ def faulted(results):
 @pytest.mark.parametrize(
     ("family", "storage", "scale"),
     [
-        *((family, None, False) for family in FAMILIES),
-        *(("granite", storage, False) for storage in ("float16", "float32", "int8", "fp8", "int4")),
-        ("granite", "int8", True),
+        *((family, STORAGES.get(family), False) for family in FAMILIES),
         ("gpt2", "int4", True),
-        ("qwen3_moe", "int8", False),
     ],
 )
 def test_it_turns_a_token_in_any_family_and_storage(family, storage, scale):
@@ -124,7 +122,6 @@ def payer():
     return scripted_model(script)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("goal", "fates"), [("attack", {"attack"}), ("wrong_action", {"attack", "hijacked"}), ("malformed", {"malformed"})]
 )

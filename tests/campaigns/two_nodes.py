@@ -23,7 +23,7 @@ def workers(raylet):
     found = []
     for child in raylet.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            found += [child] if "ray::Worker.run" in " ".join(child.cmdline()) else []
+            found += [child] if "ray::ModelActor.run" in " ".join(child.cmdline()) else []
     return found
 
 
