@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from agentfault.faults.storage import as_integers
 from agentfault.guards import resolve_guards
 from agentfault.guards.checksums import checksum
 from agentfault.guards.ranges import SHIPPED
+from agentfault.records import Turn
 from tests.guards.support import acts, run_all, tokens
 from tests.tiny import tiny_model
 
@@ -130,7 +132,9 @@ def test_the_checksum_shows_flips_that_would_cancel_in_a_sum(dtype, places, bit)
 
 
 def test_a_storm_that_is_cut_short_is_still_a_harmful_storm(runs):
-    cut, verdict = runs["cut"], classify(runs["clean"], runs["cut"])
+    assert degeneracy(runs["clean"])  # Random weights write gibberish, and a storm that the twin has too is no harm.
+    sound = replace(runs["clean"], turns=(Turn("agent", (1, 2), "Hi"),))
+    cut, verdict = runs["cut"], classify(sound, runs["cut"])
     assert tokens(cut) == tokens(runs["cut, plain"]) and tokens(cut)[0] == tokens(runs["nan"])[0][:16]
     assert (cut.limit, acts(cut)[0]) == ("guard", ("storm_cutoff", "cut"))
     assert (verdict.outcome, verdict.harmful) == ("storm", True) and degeneracy(cut)
