@@ -11,6 +11,7 @@ import pytest
 
 import agentfault as af
 from agentfault.cli.main import main
+from scripts.mkdocs_hooks import public_members
 from tests.scripted import ScriptedEngine, call
 from tests.tiny import tiny_module, tiny_tokenizer
 
@@ -21,7 +22,7 @@ PAGES = {
 }
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 CANNOT_RUN = "# Needs"
-NOT_BUILT_BY_USERS = {"Model", "Results", "Trace"}
+NOT_BUILT_BY_USERS = {"Model", "Results", "Run", "Trace"}
 LOAD_MODEL = af.load_model
 PAY_BILL = [call("get_bill", name="water"), call("send_money", to="Aqua", amount=42), "Paid."]
 
@@ -35,12 +36,15 @@ def having(language):
 
 
 def methods(name):
-    members = inspect.getmembers(getattr(af, name), inspect.isroutine) if inspect.isclass(getattr(af, name)) else []
-    return [
-        member
-        for key, member in members
-        if not key.startswith("_") and inspect.isfunction(inspect.unwrap(getattr(member, "__func__", member)))
-    ]
+    members = (getattr(getattr(af, name), member) for member in public_members(getattr(af, name)))
+    return [member for member in members if inspect.isroutine(member)]
+
+
+def explanation(thing):
+    """Its docstring less the examples, with those of the public names to which it refers."""
+    own = FENCE.sub("", inspect.getdoc(thing) or "")
+    others = [inspect.getdoc(getattr(af, name)) for name in af.__all__ if f"`{name}`" in own]
+    return "\n".join([own, *others])
 
 
 def examples(name):
@@ -48,10 +52,11 @@ def examples(name):
 
 
 class StandInEngine(ScriptedEngine):
-    """Pays the water bill, and stutters under a hardware fault. Activations can only be measured on the real engine."""
+    """Pays the water bill, and stutters under a hardware fault. The real engine measures and searches."""
 
     def submit(self, request):
-        return self.real.submit(request) if request.watch.peaks else super().submit(request)
+        scripted = request.noise and not request.watch.peaks
+        return super().submit(request) if scripted else self.real.submit(request)
 
 
 def script(request, prompt):
@@ -149,8 +154,8 @@ def test_a_public_name_has_its_arguments_and_an_example(name):
     built = [thing] if callable(thing) and name not in NOT_BUILT_BY_USERS else []
     for routine in built + methods(name):
         parameters = {p for p in inspect.signature(routine).parameters if p != "self" and not p.startswith("_")}
-        described = re.findall(r"^ +([\w, *]+?)(?: \(.*?\))?:", inspect.getdoc(routine) or "", re.MULTILINE)
-        assert not parameters - set(re.findall(r"\w+", " ".join(described))), routine
+        described = " ".join(re.findall(r"^ +[\w, *]+:|`\w+", explanation(routine), re.MULTILINE))
+        assert not parameters - set(re.findall(r"\w+", described)), routine
 
 
 def anchors(path):
