@@ -125,5 +125,5 @@ def _label(cells: pd.Series) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float) and value % 1:
-        return number(value, ".3f")
+        return code(number(value, ".3f"))
     return "" if pd.isna(value) is True else code(f"{value:,.0f}" if isinstance(value, float) else str(value))
