@@ -10,7 +10,7 @@ from agentfault.analysis import stats
 from tests import simulations
 from tests.simulations import RATES, SCENARIOS
 
-STUDIES = 200
+STUDIES = 400
 
 
 def independent(n):
@@ -27,7 +27,7 @@ def test_intervals_cover_the_truth(name, rate):
 
 @pytest.mark.parametrize("rate", [0.08, 0.11, 0.15])
 def test_coverage_holds_where_a_study_may_just_see_no_event(rate):
-    assert simulations.measure(SCENARIOS["Rate, 100 runs a task (0.3)"], rate, 400)[0] >= 0.93
+    assert simulations.measure(SCENARIOS["Rate, 100 runs a task (0.3)"], rate, STUDIES)[0] >= 0.93
 
 
 def test_the_simulated_tasks_differ_enough_to_break_an_interval_that_ignores_them():
@@ -57,7 +57,7 @@ def test_the_simulated_tasks_differ_enough_to_break_an_interval_that_ignores_the
 )
 def test_intervals_are_little_wider_than_the_true_spread_of_the_estimate(name, rate, most):
     rng = np.random.default_rng(0)
-    found = [SCENARIOS[name](rng, rate) for _ in range(400)]
+    found = [SCENARIOS[name](rng, rate) for _ in range(STUDIES)]
     spread = np.std([e.value - truth for e, truth in found])
     assert np.median([e.high - e.low for e, _ in found]) < most * 2 * 1.96 * spread
 
