@@ -50,6 +50,7 @@ def bounds_from(model, prompt, margin):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_the_fast_engine_equals_the_plain_one(seed, logits_seen, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(shortcuts, "PASS_TOKENS", [7, 64, 512][seed % 3])
@@ -86,6 +87,7 @@ def test_the_fast_engine_equals_the_plain_one(seed, logits_seen, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "memory"), [("granite", 1), ("gpt2", 0)])
+@pytest.mark.slow
 def test_tokens_and_layers_equal_those_of_a_real_cache(family, memory):
     model, rng, changed = tiny_model(family, "float32", memory=memory), random.Random(family), 0
     for faults in draw_conditions(model, rng, [25, 26, 31]):

@@ -59,6 +59,7 @@ def check_scenario(model, seed, logits_seen):
 
 
 @pytest.mark.parametrize("seed", range(len(DENSE)))
+@pytest.mark.slow
 def test_any_batch_order_and_budget(seed, logits_seen, monkeypatch):
     monkeypatch.setattr(shortcuts, "PASS_TOKENS", [512, 64, 64, 512, 7, 7][seed])
     family, dtype = list(DENSE)[seed], ["bfloat16", "float32", "float16"][seed % 3]
@@ -67,6 +68,7 @@ def test_any_batch_order_and_budget(seed, logits_seen, monkeypatch):
     check_scenario(model, seed, logits_seen)
 
 
+@pytest.mark.slow
 def test_without_onednn_and_with_the_slowest_fallbacks(logits_seen, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     monkeypatch.setattr(probe, "candidate_counts", lambda *_: [(16,)])
@@ -76,6 +78,7 @@ def test_without_onednn_and_with_the_slowest_fallbacks(logits_seen, monkeypatch)
     check_scenario(model, 1, logits_seen)
 
 
+@pytest.mark.slow
 def test_products_in_bfloat16_itself(logits_seen, monkeypatch):
     monkeypatch.setattr(kernels, "has_bf16_instructions", lambda: True)
     monkeypatch.setattr(probe, "candidate_kernels", lambda *where: [Kernel(torch.bfloat16, (16,))])

@@ -64,6 +64,7 @@ def test_bad_arguments_name_the_cause(folder, keywords, message):
         af.load_model(**{"model": folder} | keywords)
 
 
+@pytest.mark.slow
 def test_without_a_network_the_error_says_what_to_do_and_inspect_is_not_imported(tmp_path):
     code = (
         "import sys, agentfault as af\n"

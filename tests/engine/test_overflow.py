@@ -40,6 +40,7 @@ def both(model, stock, fault, prompt=PROMPT, max_tokens=3):
     ("family", "dtype"),
     [*product(DENSE, FORMATS), *product(OTHERS, ["float32"]), *zip(OTHERS, cycle(["bfloat16", "float16"]))],
 )
+@pytest.mark.slow
 def test_extreme_faults_in_every_kind_of_parameter(family, dtype):
     """A parameter gets a size near the largest in float32 and another in 16 bits, or the other way round."""
     model, stock, rng = tiny_model(family, dtype), tiny_module(family, dtype), random.Random(family + dtype)
@@ -60,6 +61,7 @@ def test_extreme_faults_in_every_kind_of_parameter(family, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("family", DENSE)
+@pytest.mark.slow
 def test_scores_overflow_at_the_same_size_even_where_they_are_masked(family, dtype):
     """The size at which the model's own code first gives NaN is found by bisection, and both sides of it are tried."""
     model, stock, rng = tiny_model(family, dtype), tiny_module(family, dtype), random.Random(0)
@@ -90,6 +92,7 @@ def traced(model, *faults):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.slow
 def test_a_trace_says_where_a_value_first_overflowed(family):
     model = tiny_model(family, "float32")
 

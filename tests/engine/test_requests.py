@@ -26,6 +26,7 @@ def strong_fault(model, name):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_tokens_equal_stock_transformers_with_the_weight_edited_by_hand(family):
     model = tiny_model(family, "float32")
     assert bool(model.shortcuts) == (family in DENSE)

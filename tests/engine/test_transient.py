@@ -81,6 +81,7 @@ def test_each_agent_has_its_own_cache_and_a_transient_fault_strikes_one_of_them(
 
 
 @pytest.mark.filterwarnings("ignore:The clean run")
+@pytest.mark.slow
 def test_a_campaign_records_what_fired_and_traces_it(model):
     task = Task(
         [Sample("Hello", target="x")], solver=[generate(), user_message("Go on"), generate()], scorer=includes()

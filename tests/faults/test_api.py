@@ -189,6 +189,7 @@ VALUES = st.recursive(
 
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.text(), st.none() | st.dictionaries(st.text(max_size=3), VALUES, max_size=3))
+@pytest.mark.slow
 def test_any_reply_stays_json_and_a_firing_is_a_change(text, arguments):
     reply = ApiReply(text) if arguments is None else ApiReply(text, (ReplyCall("f", arguments),), "tool_calls")
     before = str(reply)

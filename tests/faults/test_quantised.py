@@ -106,6 +106,7 @@ def test_experts_are_quantised_along_their_inputs_and_a_bare_router_is_not():
 
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.sampled_from(list(QUANTISED)), st.sampled_from(["llama", "gpt2", "qwen3_moe"]), st.booleans(), st.integers(0))
+@pytest.mark.slow
 def test_a_code_changes_one_weight_and_a_scale_only_its_group(storage, family, scale, seed):
     module = stored(storage, family)
     (fault,) = af.sample_faults(module, 1, seed=seed, scale=scale)

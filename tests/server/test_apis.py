@@ -164,6 +164,7 @@ def all_apis(upstream):
 
 @each_api
 @either_way
+@pytest.mark.slow
 def test_all_65_deliver_their_effect_and_leave_the_rest(server, api, stream):
     client = api(server)
     for name in (fault.name for fault in af.ApiFault.catalogue()):
@@ -334,6 +335,7 @@ def loop():
 
 @either_way
 @pytest.mark.parametrize("source", ["upstream", "local"])
+@pytest.mark.slow
 def test_an_agent_of_the_openai_agents_sdk_works_unchanged(server, local, loop, monkeypatch, source, stream):
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     from agents import Agent, Runner, function_tool, set_tracing_disabled

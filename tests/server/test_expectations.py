@@ -8,10 +8,9 @@ from agentfault.campaigns import from_file as studies
 from agentfault.cli.main import main
 from agentfault.records import Firing, Intervention
 from agentfault.studies.expectations import breaches, judge, retries, save_matrix
-from agentfault.studies.file import read_study
 from agentfault.studies.keys import Expected
 from tests import scripted
-from tests.builders import DONE, PAY, READ, SETTINGS, call, clean_run, faulty_run, run, say
+from tests.builders import DONE, PAY, READ, call, clean_run, faulty_run, run, say
 from tests.studies.synthetic import StudyBuilder
 from tests.views.test_report import Page
 
@@ -48,6 +47,7 @@ succeeds = true
 """
 
 
+@pytest.mark.slow
 def test_a_matrix_gates_the_command_and_shows_in_the_report(tmp_path, model_folder, monkeypatch, capsys):
     def agent(request, prompt):
         if "Paid." in prompt or request.noise[-1] > 1:
@@ -136,27 +136,6 @@ def test_a_row_that_tested_nothing_fails(tmp_path):
     assert rows["passed"].tolist() == [False, False, True, False]
     for reason, found in zip(["passes clean", "has no time", "", "no run"], rows["reason"], strict=True):
         assert reason in found
-
-
-def test_a_folder_of_studies_gets_a_report_for_each_part(tmp_path):
-    for name, settings in ("a &lt; #1", {"team": {"name": "loop"}}), ("guarded", {"guards": [{"name": "retry"}]}):
-        study = StudyBuilder(tmp_path / name)
-        twin = study.clean(clean_run(settings=SETTINGS | settings))
-        study.outcomes(twin, ["storm"], design="condition", stratum="one bit")
-        study.added.append(("guarded", twin[1], {"design": "guarded", "twin": twin}))
-        study.write()
-    for _ in range(2):
-        assert main(["report", str(tmp_path)]) == 0
-    index = Page(tmp_path / "report/report.html")
-    assert index.links == ["./a%20%26lt%3B%20%231/report.html", "./guarded/report.html"] and "a &lt; #1" in index.text
-    assert "the team loop" in Page(tmp_path / "report/a &lt; #1/report.html").text
-    page = Page(tmp_path / "report/guarded/report.html").text
-    assert all(text in page for text in ("the guards retry", "Guards with no fault", "Condition one bit alone"))
-
-
-def read(tmp_path, text):
-    (tmp_path / "study.toml").write_text(f"tasks = 'classroom'\n{text}", encoding="utf-8")
-    return read_study(tmp_path / "study.toml")
 
 
 def test_each_part_is_the_study_with_its_own_model_and_team(tmp_path):

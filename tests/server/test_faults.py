@@ -82,6 +82,7 @@ def test_a_reset_is_tcps_own_and_a_cut_stream_delivers_its_start(server, client)
 
 
 @either_way
+@pytest.mark.slow
 def test_all_65_deliver_their_effect_in_the_clients_own_types(server, client, stream):
     written = {False: ApiReply(TEXT), True: ApiReply("", (ReplyCall("pay", json.loads(ARGUMENTS)),), "tool_calls")}
     for name in (fault.name for fault in af.ApiFault.catalogue()):

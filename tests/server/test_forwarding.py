@@ -62,6 +62,7 @@ def test_a_stream_is_passed_on_as_it_comes_once_a_fault_is_spent(server, client,
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices) == TEXT
 
 
+@pytest.mark.slow
 def test_a_hundred_streams_at_once_are_neither_lost_nor_mixed(server, upstream):
     everyone = threading.Barrier(100, timeout=60)
 
@@ -229,6 +230,7 @@ def test_bad_arguments_are_named(server, upstream):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="There a terminated process cannot clean up.")
+@pytest.mark.slow
 def test_the_command_forwards_under_faults_without_torch(upstream, tmp_path):
     program = "import sys; from agentfault.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
     options = ["--port", "0", "--fault", "http_503_single", "--record", tmp_path / "calls.jsonl", "--redact", "Acme"]

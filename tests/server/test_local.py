@@ -29,6 +29,7 @@ def scripted():
 
 
 @either_way
+@pytest.mark.slow
 def test_a_bit_flip_gives_the_engines_own_reply_to_just_its_member(tiny, stream):
     flip = af.BitFlip("model.layers.0.input_layernorm.weight", 3, bits=(10,), agent="worker")
     prompt = tiny.chat.render(body()["messages"], [])
