@@ -8,6 +8,7 @@ from agentfault.campaigns import from_file as studies
 from agentfault.cli.main import main
 from agentfault.records import Firing, Intervention
 from agentfault.studies.expectations import breaches, judge, retries, save_matrix
+from agentfault.studies.file import read_study
 from agentfault.studies.keys import Expected
 from tests import scripted
 from tests.builders import DONE, PAY, READ, call, clean_run, faulty_run, run, say
@@ -136,6 +137,11 @@ def test_a_row_that_tested_nothing_fails(tmp_path):
     assert rows["passed"].tolist() == [False, False, True, False]
     for reason, found in zip(["passes clean", "has no time", "", "no run"], rows["reason"], strict=True):
         assert reason in found
+
+
+def read(tmp_path, text):
+    (tmp_path / "study.toml").write_text(f"tasks = 'classroom'\n{text}", encoding="utf-8")
+    return read_study(tmp_path / "study.toml")
 
 
 def test_each_part_is_the_study_with_its_own_model_and_team(tmp_path):
