@@ -3,6 +3,7 @@ site_dir: build/site
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [style.css]
 hooks: [scripts/mkdocs_hooks.py]
 plugins:
   - search

@@ -63,10 +63,10 @@ def script(request, prompt):
     return "the " * 40 if request.faults else PAY_BILL[min(request.noise[-1], 2)]
 
 
-def stand_in(**keywords):
-    """Is tiny, with the default model's layers and parameter names. Its tokenizer knows words, so prompts are short."""
+def stand_in(layers=12, **keywords):
+    """Is tiny, with the default model's parameter names. Its tokenizer knows words, so prompts are short."""
     tokenizer = tiny_tokenizer().train_new_from_iterator(PAGES.values(), 4000, show_progress=False)
-    sizes = {"num_hidden_layers": 28, "layer_types": ["attention"] * 28, "vocab_size": len(tokenizer)}
+    sizes = {"num_hidden_layers": layers, "layer_types": ["attention"] * layers, "vocab_size": len(tokenizer)}
     module = tiny_module(**sizes, num_attention_heads=2, eos_token_id=tokenizer.eos_token_id)
     model = LOAD_MODEL(module, **{"tokenizer": tokenizer} | keywords)
     model.engine = StandInEngine(script, model, context=1_000_000)
@@ -86,6 +86,9 @@ def run(model, monkeypatch, tmp_path):
 
     def run(snippets, where, **names):
         names["__name__"] = __name__
+        if any("find_faults(" in snippet for snippet in snippets):  # it really computes, so give it one layer
+            names["model"] = shallow = stand_in(layers=1)
+            monkeypatch.setattr(af, "load_model", lambda **_: shallow)
         for snippet in snippets:
             code = compile(snippet, where, "exec")
             if not snippet.startswith(CANNOT_RUN):
