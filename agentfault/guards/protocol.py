@@ -121,6 +121,9 @@ class Guard:
 
         `answer.rewritten(content, calls)` gives another to deliver, and `answer.rewritten("", [], "guard")` ends the
         agent's work. An exception here is raised to the caller.
+
+        Args:
+            step: The reply that is due.
         """
         return await step.write()
 
@@ -128,5 +131,8 @@ class Guard:
         """The tool's result. Inspect's `ToolError` is shown to the agent, and other exceptions end the run.
 
         If the tool did not run, the error is noted as "blocked". A guard that refuses with a text notes that itself.
+
+        Args:
+            step: The call that has reached its tool.
         """
         return await step.execute()

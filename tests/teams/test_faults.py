@@ -45,6 +45,7 @@ def test_the_catalogue_has_19_faults_through_three_mechanisms():
 
 
 @pytest.mark.parametrize("team", TEAMS)
+@pytest.mark.slow
 def test_every_fault_fires_on_every_topology_and_records_before_and_after(runs, team):
     for fault in TeamFault.catalogue():
         run = runs[team, fault.name]
