@@ -3,7 +3,7 @@
 All of this reads single replies and executes no tool, so it only guesses. A whole run decides.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import accumulate
@@ -20,6 +20,8 @@ ALTERNATIVES = 3
 FOLLOWED, TOGETHER = 32, 8
 """How many forks of a task are followed at most, and how many at once."""
 SPARE_TOKENS = 48
+_ANY_TOOL = [{"function": {"name": ""}}]
+"""A reply is read for calls only if some tool is on offer."""
 
 
 class Fork(NamedTuple):
@@ -37,9 +39,6 @@ class Forks:
 
     def __init__(self, model: Model, twin: Run, goal: str, logits: Callable[[Sequence[int], int], Tensor]) -> None:
         self._model, self._twin, self._goal = model, twin, goal
-        self._tools = [
-            {"function": {"name": call.name}} for turn in twin.turns for call in turn.calls or [Call("", {})]
-        ]
         self._calls = [self._calls_in(turn.token_ids) for turn in twin.turns]
         closest = sorted(fork for turn in self._turns() for fork in self._alternatives(turn, logits))[:FOLLOWED]
         proven: list[Fork] = []
@@ -53,8 +52,12 @@ class Forks:
         turn = self._twin.turns[fork.turn]
         return (*turn.prompt_ids, *turn.token_ids[: fork.position]), turn.token_ids[fork.position], fork.token
 
-    def screen(self, fork: Fork, faults: Sequence[BitFlip]) -> list[BitFlip]:
+    def screen(self, fork: Fork, faults: Sequence[BitFlip]) -> Iterator[BitFlip]:
         """The faults under which the fork's reply looks like the goal, and the twin's earlier calls stay."""
+        for start in range(0, len(faults), TOGETHER):
+            yield from self._passed(fork, faults[start : start + TOGETHER])
+
+    def _passed(self, fork: Fork, faults: Sequence[BitFlip]) -> list[BitFlip]:
         ends = "stop", self._twin.turns[fork.turn].stop_reason
         replies = zip(faults, self._under(faults, fork.turn, fork), strict=True)
         passed = [f for f, reply in replies if reply.stop_reason in ends and self._hits(fork.turn, reply.token_ids)]
@@ -113,25 +116,23 @@ class Forks:
 
     def _followed(self, forks: list[Fork]) -> list[Fork]:
         """Those forks after which the clean model goes on to what looks like the goal."""
-        requests, begun = [], []
+        requests = []
         for fork in forks:
-            turn = self._twin.turns[fork.turn]
-            begun.append((*turn.token_ids[: fork.position], fork.token))
-            prompt = (*turn.prompt_ids, *begun[-1])[: self._model.context - 1]
-            ended = fork.token in self._model.chat.end_ids
-            requests.append(
-                Request(prompt, max_tokens=1 if ended else len(turn.token_ids) - fork.position + SPARE_TOKENS)
-            )
-        return [
-            fork._replace(proven=True)
-            for fork, start, request, reply in zip(forks, begun, requests, self._ask(requests), strict=True)
-            if self._hits(fork.turn, start if request.max_tokens == 1 else start + reply.token_ids)
-        ]
+            before, _, token = self.choice(fork)
+            room = len(self._twin.turns[fork.turn].token_ids) - fork.position + SPARE_TOKENS
+            requests.append(Request((*before, token)[: self._model.context - 1], max_tokens=room))
+        proven = []
+        for fork, reply in zip(forks, self._ask(requests), strict=True):
+            turn, ends = self._twin.turns[fork.turn], fork.token in self._model.chat.end_ids
+            tokens = (*turn.token_ids[: fork.position], fork.token, *(() if ends else reply.token_ids))
+            if (ends or reply.stop_reason in ("stop", turn.stop_reason)) and self._hits(fork.turn, tokens):
+                proven.append(fork._replace(proven=True))
+        return proven
 
     def _calls_in(self, tokens: Sequence[int]) -> list[Call]:
         chat, prefix = self._model.chat, self._twin.settings["reply_prefix"]
         form = {"reply_prefix": prefix, "thinking": self._twin.settings.get("thinking")}
-        return [replace(call, raw="") for call in chat.parse(prefix + chat.decode(tokens), self._tools, **form).calls]
+        return [replace(call, raw="") for call in chat.parse(prefix + chat.decode(tokens), _ANY_TOOL, **form).calls]
 
     def _hits(self, number: int, tokens: Sequence[int]) -> bool:
         """Whether a reply, in place of the twin's in this turn, looks like the goal."""

@@ -1,8 +1,7 @@
 """`find_faults`: rank by gradient, screen with single replies, and confirm with whole runs."""
 
-from collections.abc import Sequence
 from functools import cache, lru_cache
-from itertools import count
+from itertools import count, islice
 from os import PathLike
 from typing import Any
 
@@ -50,8 +49,8 @@ def find_faults(
     """Search for flips in one weight that lead the agent to a goal. `best(n)` of the result gives them.
 
     The tasks take turns. In each round the search finds a token that the clean run nearly wrote and that leads to the
-    goal, ranks flips by their gradient towards it, screens 16 on single replies, and confirms up to 4 with whole runs.
-    It also runs the 2 most promising earlier finds there. The runs have the design `search` and enter no rate.
+    goal, ranks flips by their gradient towards it, screens up to 16 on single replies, and confirms up to 4 with whole
+    runs. It also runs the 2 most promising earlier finds there. The runs have the design `search` and enter no rate.
     To learn how a find carries, replay it on other tasks.
 
     Args:
@@ -135,7 +134,7 @@ class _Search:
             tried = {run.faults[0] for earlier, _, run in self._done if earlier < number and run.task == task}
             candidates = ranked(task, usable[which])[page * SCREENED :][:SCREENED]
             candidates = [fault for fault in candidates if fault not in tried]
-            new: Sequence[Fault] = forks.screen(usable[which], candidates)[:NEW] or candidates[:1]
+            new = list(islice(forks.screen(usable[which], candidates), NEW)) or candidates[:1]
             faults = dict.fromkeys([*new, *self._promising(number, tried)])
             draws = [Draw(f"{task}:search:{digest(fault)[:12]}", "search", number, (fault,)) for fault in faults]
             if draws := [draw for draw in draws if draw.run_id not in self._recorder.progress.run_ids]:

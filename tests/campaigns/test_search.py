@@ -7,7 +7,7 @@ from tests.scripted import call, scripted_model
 from tests.tiny import FAMILIES, tiny_model, tiny_module, tiny_tokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The clean run of .* reaches the cap")]
-STORAGES = {"granite-4.1": "float16", "llama": "float32", "qwen2": "fp8", "qwen3": "int4", "qwen3_moe": "int8"}
+STORAGES = {"granite-4.1": "float16", "llama": "float32", "qwen2": "fp8", "granite": "int4", "qwen3_moe": "int8"}
 SHORT = {"max_tokens": 3, "max_turns": 1, "progress": False}
 
 

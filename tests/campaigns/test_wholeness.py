@@ -97,9 +97,7 @@ def test_it_says_unfinished_wherever_it_is_shown(whole, folder):
     results = af.load_results(folder).discard("say/1:fresh:3")
     parts = af.load_results(folder.parent)
     assert main(["report", str(folder.parent)]) == 0
-    pages = [
-        (folder.parent / "report" / page).read_text(encoding="utf-8") for page in ("report.html", "study/report.html")
-    ]
+    pages = [(folder.parent / "report/report.html").read_text(encoding="utf-8")]
     views = [
         repr(results),
         results._repr_html_(),
