@@ -19,7 +19,6 @@ from agentfault.analysis.outcomes import HARMLESS, OUTCOMES
 from agentfault.analysis.tracing import Trace, pictured_turn
 from agentfault.engine.loading import load_model
 from agentfault.engine.model import Model
-from agentfault.faults.bitflip import BitFlip
 from agentfault.faults.sampling import Pool
 from agentfault.studies.results import Results, load_results
 from agentfault.widgets.explorer.examples import FORMAT, INDEX, Examples, picture_path, write_picture
@@ -98,7 +97,7 @@ def _matrices(live: Live, traces: list[Trace]) -> dict[str, object]:
     for name, shape in live.shapes.items():
         largest = live.largest(name)
         drawn = Pool(live.model.module, n_bits=1, modules=name).draw(name).index
-        hit = [f.index for t in traces for f in t.faulty.faults if isinstance(f, BitFlip) and f.parameter == name]
+        hit = [f.index for t in traces for f in t.faulty.faults if getattr(f, "parameter", None) == name]
         weights = [[index, live.stored(name, index, False).old] for index in dict.fromkeys([drawn, largest, *hit])]
         matrices[name] = {"shape": shape, "largest": largest, "weights": weights}
     return matrices

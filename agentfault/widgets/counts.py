@@ -28,7 +28,7 @@ class Browser(widgets.VBox):
         choices = {"part": results.parts, "layer": runs["layer"].dropna(), "module": runs["module"].dropna()}
         choices["bit"] = runs["bits"].explode().dropna()
         self.menus = {
-            name: labelled(widgets.Dropdown, name, options=[("(all)", None), *_options(values)])
+            name: labelled(widgets.Dropdown, name, options=[("(all)", ()), *_options(values)])
             for name, values in choices.items()
         }
         self._shown = widgets.HTML(layout={"max_height": "300px", "overflow": "auto"})
@@ -61,12 +61,14 @@ class Browser(widgets.VBox):
                 self._busy = False
 
     def _narrow(self) -> None:
-        self._narrowed = self._results.narrow(**{name: menu.value for name, menu in self.menus.items()})
+        chosen = {name: menu.value for name, menu in self.menus.items() if menu.value != ()}
+        self._narrowed = self._results.narrow(**chosen)
         self.table = found = self._make(self._narrowed)
         for column in set(self._counts) - set(found):
             raise unknown("column", column, list(found))
         names = [column for column in found if column in self._results.runs or column in _LABELS]
-        shown = [*names, *self._counts, *found.filter(["rate", "low", "high"])]
+        rates = found.filter(["n", "rate", "low", "high"] if "rate" in found else [])
+        shown = list(dict.fromkeys([*names, *self._counts, *rates]))
         cells = [[_cell(value) for value in row] for row in found[shown].to_numpy(object)]
         self._shown.value = table([code(name) for name in shown], cells) if cells else ""
         options = [

@@ -37,6 +37,9 @@ def test_a_count_lists_exactly_its_runs_and_the_menus_narrow_it(results):
     assert browser.count.label == "count = 1: fresh, silent_error" and listed(browser) == ["run-2"]
     browser.menus["bit"].value = 2
     assert not listed(browser) and "counts no run" in browser.view.value
+    for menu in browser.menus.values():
+        menu.label = "(all)"
+    assert listed(browser) == ["run-1", "run-2"]
 
 
 def test_a_twin_that_counts_for_several_runs_says_so_and_opens_alone(results):
