@@ -70,8 +70,8 @@ def fault_fields(fault: Fault) -> Record:
     kind = type(fault)
     if not kind.__module__.startswith("agentfault."):
         raise TypeError(
-            f"A study cannot store a {kind.__name__}, since it must open without your code. Give it a built-in "
-            "fault, such as BitFlip(**fault.arguments())."
+            f"A study cannot store a {kind.__name__}, since it must open without your code. Run it with "
+            "inject() and run_agent(), or build its pattern from built-in faults with Condition(draw=...)."
         )
     arguments = {name: list(v) if isinstance(v, tuple) else v for name, v in fault.arguments().items()}
     return {"kind": kind.__name__, **arguments}

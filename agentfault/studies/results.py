@@ -1,6 +1,7 @@
 """A stored study, or several, opened for reading. Needs neither torch nor Inspect."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -276,15 +277,20 @@ class Results(Selection):
             af.run_campaign(model, "classroom/pay-bill", faults=[fault], max_tokens=8).replays(fault)
             ```
         """
-        known = dict.fromkeys(self.runs["fault"][self.runs["design"] == "replay"])
+        first = self.runs[self.runs["design"] == "replay"].drop_duplicates("fault")
+        # A campaign fills in a fault's format, which the value that the user holds may lack.
+        known = {
+            re.sub(r", format='\w+'", "", repr(self.run(row.run_id).faults)): row.fault for row in first.itertuples()
+        }
         together = isinstance(chosen, tuple) and chosen and all(isinstance(fault, Fault) for fault in chosen)
         given = [chosen] if together or isinstance(chosen, str | Fault) else chosen
-        labels = [
-            one if isinstance(one, str) else fault_label(one if isinstance(one, tuple) else (one,)) for one in given
-        ]
-        for label in labels:
-            if label not in known:
-                raise unknown("replayed fault", label, known)
+        labels = []
+        for one in given:
+            faults = one if isinstance(one, tuple) else (one,)
+            label = one if isinstance(one, str) else known.get(repr(faults), fault_label(faults))
+            if label not in set(first["fault"]):
+                raise unknown("replayed fault", label, list(first["fault"]))
+            labels.append(label)
         return self._table(partial(replays.replays, chosen=labels), by, "tasks")
 
     def _table(self, table: Callable[[RunSet], Table], by: By, over: str) -> pd.DataFrame:
