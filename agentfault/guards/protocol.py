@@ -114,7 +114,7 @@ class Guard:
         return record
 
     def check(self, model: LocalModel | None) -> None:
-        """Raise ValueError if the guard cannot serve this model. A hosted one is None."""
+        """Raise ValueError if the guard cannot serve `model`. A hosted one is None."""
 
     async def reply(self, step: ReplyStep) -> Answer:
         """The answer that the agent gets, with its `turn`, its `content` outside calls, and any `peaks`.

@@ -29,7 +29,7 @@ Index = tuple[int, ...]
 
 
 class Examples:
-    """What the explorer shows without a model. docs/explorer.md describes the folder."""
+    """What the explorer shows without a model. docs/store.md describes the folder."""
 
     live = False
 
