@@ -55,7 +55,8 @@ def profile_ranges(
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise ValueError(f"out must be a file in a folder that exists, not {str(path)!r}.")
     limits: dict[str, float] = {}
-    chosen = Settings(**settings | {"guards": [_Profiler(limits), *Settings(**settings).guards]})
+    settings["guards"] = [_Profiler(limits), *Settings(**settings).guards]
+    chosen = Settings(**settings)
     run_jobs(model, [Job(case, (), chosen) for case in resolve_tasks(tasks)], lambda *_: None)
     if path:
         path.write_text(json.dumps(limits, indent=0) + "\n", encoding="utf-8")

@@ -49,7 +49,7 @@ def serve(arguments: argparse.Namespace) -> None:
         from agentfault.engine.loading import load_model
 
         source = load_model(source) if source else load_model()
-    with serving.serve(source, **keywords) as server, server._inject(faults) as block, suppress(KeyboardInterrupt):
+    with serving.serve(source, **keywords) as server, server._inject((*faults,)) as block, suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         print(f"Base URL  {server.url}\n{block}", flush=True)
         while True:

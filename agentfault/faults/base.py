@@ -1,7 +1,7 @@
 """What all faults have in common, and the sites at which they act."""
 
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
@@ -15,7 +15,7 @@ HARDWARE: tuple[Site, ...] = ("weight", "activation", "cache")
 Moment = tuple[int, int]
 """A turn of one agent and a token of its reply, both from 0. Token 0 comes with the reading of the prompt."""
 
-_signature = cache(inspect.signature)
+_signature: Callable[[type], inspect.Signature] = cache(inspect.signature)
 
 
 class Fault:

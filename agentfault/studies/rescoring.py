@@ -86,7 +86,7 @@ def _by_model(grader: Any, runs: Mapping[str, Run]) -> Scores:
             "A model grades only runs of Agentic Misalignment, and this needs both. For other tasks, pass a function "
             "from a run to its scores, which may itself ask a model."
         )
-    grades = {}
+    grades: dict[Any, Any] = {}
 
     async def grade(_: object) -> None:
         model, distinct = get_model(grader), list(dict.fromkeys(asked.values()))

@@ -120,8 +120,8 @@ class _Reader:
             held = [self.read(part) for part in _code_in(list(enclosed.values()))]
             if function.__module__.startswith("agentfault."):
                 return [part for part in held if part]
-            name, arguments = registration(function)
-            return [name or function.__name__, without_chat(plain(arguments)), held]
+            registered, arguments = registration(function)
+            return [registered or function.__name__, without_chat(plain(arguments)), held]
         tree = _tree(code)
         nodes = list(ast.walk(tree)) if tree else []
         self._written |= {(function.__module__, name) for name in _written(nodes)}

@@ -50,7 +50,7 @@ def groups(table: pd.DataFrame, first: str) -> list[Group]:
 
 
 def _heading(keys: Row) -> str:
-    design = keys.pop("design")
+    design: str = keys.pop("design")
     named = _DESIGNS.get(design, design).format(**{design: keys.pop(design, "")})
     part = f"{keys.pop('part')}: " if "part" in keys else ""
     stated = {key: value for key, value in keys.items() if pd.notna(value) and value != ""}

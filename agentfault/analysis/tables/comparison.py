@@ -59,7 +59,7 @@ def _compared(sides: Sequence[Pairs], measures: Sequence[Measure], *, bounded: b
     levels = [measure.estimate(side) for side, measure in zip(sides, measures, strict=True)]
     row = {"paired_by": " and ".join(cells), "this": levels[0].value, "other": levels[1].value}
     codes = _cells(sides, cells)
-    weights = np.bincount(codes[0], sides[0].weights)
+    weights = np.bincount(codes[0], sides[0].weights).astype(float)
     pairs = replace(sides[0].where(np.unique(codes[0], return_index=True)[1]), weights=weights)
     row |= {"n": len(pairs), "units": pairs.sample.n_units}
     if math.isnan(levels[0].value + levels[1].value):

@@ -91,7 +91,7 @@ class Examples:
         return next((found for found in self.presets.values() if (found.clean.task, found.faulty.faults) == key), None)
 
     def resolve(self, faults: Iterable[Fault]) -> tuple[Fault, ...]:
-        return tuple(replace(f, format=self.storage) if f.site == "weight" else f for f in faults)  # type: ignore[call-arg]
+        return tuple(replace(f, format=self.storage) if f.site == "weight" else f for f in faults)  # type: ignore[type-var]
 
     def stored(self, parameter: str, index: Index, scale: bool) -> WeightChange | None:
         """The weight as it is stored, if that was recorded."""
