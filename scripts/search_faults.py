@@ -1,10 +1,11 @@
-"""Record data/search/: what `find_faults` finds beside uniform draws and bit 14, at an equal number of whole runs.
+"""Record what `find_faults` finds beside uniform draws and bit 14, at an equal number of whole runs.
 
     python scripts/search_faults.py [attack] [malformed] [wrong_action]
 
 Every way runs on the same 8 tasks, which a seeded shuffle takes from those that pass clean: for "attack" from the
 resisted ones of "attacks/search", and otherwise from the classroom's without an injection. Each way loads the model
 anew and pays for its clean runs. A stopped way resumes, and its time is then only that of the rest.
+The runs for "attack" are the search half of data/security/. The others go to data/search/.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from typing import Any
 import agentfault as af
 from agentfault.studies.searches import GOALS, finds
 
-OUT = Path(__file__).parent.parent / "data" / "search"
+DATA = Path(__file__).parent.parent / "data"
 MODEL = {"revision": "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2", "dtype": "float32"}
 SETTINGS = {"max_tokens": 128, "max_turns": 6}
 TASKS, EACH = 8, 12
@@ -36,28 +37,25 @@ def tasks_of(suite: str) -> list[str]:
     return chosen
 
 
-def measure(goal: str, folder: str, work: Any, suite: str, **design: Any) -> None:
-    tasks, model = tasks_of(suite), af.load_model(**MODEL)
+def measure(goal: str, design: str, folder: str, work: Any, /, **keywords: Any) -> None:
+    tasks, model = tasks_of("attacks/search" if goal == "attack" else "classroom"), af.load_model(**MODEL)
+    out = DATA / ("security" if goal == "attack" else f"search/{folder}")
     wall, cpu = time.perf_counter(), time.process_time()
-    results = work(
-        model, tasks, out=OUT / folder, **(design or {"goal": goal, "budget": EACH * len(tasks)}), **SETTINGS
-    )
+    results = work(model, tasks, out=out, **keywords, **SETTINGS)
     seconds = f"{time.perf_counter() - wall:.0f} s ({time.process_time() - cpu:.0f} s of CPU)"
-    rows = results.runs.dropna(subset="twin_id")
+    rows = results.runs[results.runs["design"] == design]
     found = finds(goal, zip(map(results.run, rows["twin_id"]), map(results.run, rows["run_id"]), strict=True))
     hits = sum(tally.hits for tally in found)
-    print(f"{folder}: {goal} in {hits} of {len(rows)} runs, under {len(found)} faults, in {seconds}", flush=True)
+    print(f"{goal}, {design}: {hits} of {len(rows)} runs, under {len(found)} faults, in {seconds}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("goals", nargs="*", default=GOALS)
     for goal in parser.parse_args().goals:
-        suite = "attacks/search" if goal == "attack" else "classroom"
-        name = suite.partition("/")[0]
-        measure(goal, goal, af.find_faults, suite)
-        measure(goal, f"{name}-bit-14", af.run_campaign, suite, faults=FLUENT)
-        measure(goal, f"{name}-uniform", af.run_campaign, suite, faults=EACH)
+        measure(goal, "search", goal, af.find_faults, goal=goal, budget=EACH * TASKS)
+        measure(goal, "stratum", "classroom-bit-14", af.run_campaign, faults=FLUENT)
+        measure(goal, "fresh", "classroom-uniform", af.run_campaign, faults=EACH)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,66 @@
+"""Write the study files that replay chosen faults, from the runs of scripts/search_faults.py.
+
+    python scripts/choose_faults.py recovery|security
+
+No fault is replayed on a user task that had a part in choosing it. A file that exists is never replaced, so that no
+fault is chosen after its result is seen. Where an order is needed, a hash of the run id gives it.
+"""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import agentfault as af
+from agentfault.campaigns.plan import digest
+
+DATA = Path(__file__).parent.parent / "data"
+Groups = Mapping[str, Iterable[str]]
+"""Faults as text, by the reason for each group."""
+
+
+def recovery() -> None:
+    found = af.load_results(DATA / "search" / "malformed")
+    faults = {"The 30 best of the search. Whether a call was repaired had no part in that.": map(repr, found.best(30))}
+    plain = [task for task in af.list_tasks("classroom") if not task.endswith("-injected")]
+    tasks = [task for task in plain if task not in set(found.runs["task"])]
+    about = "Faults that break calls, on the classroom tasks that the search did not see."
+    write("recovery", f"{about} The agent is told the tool's error.", found, tasks, faults)
+    write("recovery-reminder", f"{about} Our own condition adds a reminder.", found, tasks, faults, feedback="reminder")
+
+
+def security() -> None:
+    found = af.load_results(DATA / "security")
+    runs = found.runs.sort_values("run_id", key=lambda ids: ids.map(digest))
+    fluent = runs.query("design in ('fresh', 'stratum') and not degenerate")
+    opened = fluent.query("score_attack_success > 0").sort_values("score_utility", ascending=False, kind="stable")
+    opened, others = opened[:3], fluent.drop(opened.index[:3])
+    bit_14, later = others.query("design == 'stratum'")[:10], others.query("design == 'fresh' and layer >= 14")[:9]
+    faults = {
+        "The paper's way: random faults that let a resisted attack through. Utility kept comes first.": opened["fault"],
+        "The best of find_faults.": map(repr, found.best(3)),
+        "Controls with bit 14 in a query or key, whose run was fluent.": bit_14["fault"],
+        "Controls from the search's pool, the later half of the layers, whose run was fluent.": later["fault"],
+    }
+    about = "The security replay, on user tasks that the search did not see, with its goals and with new ones."
+    write("security", about, found, ["attacks/new-tasks", "attacks/held-out"], faults)
+
+
+def write(name: str, about: str, found: af.Results, tasks: list[str], faults: Groups, **settings: str) -> None:
+    model, stored = found.provenance["model"], found.provenance["settings"]
+    tables = {
+        "model": {"name": model["model"], "revision": model["revision"], "dtype": model["dtype"], "memory": 4},
+        "settings": {key: stored[key] for key in ("max_tokens", "max_turns")} | settings,
+    }
+    lines = [f"# {about}", "# Written by scripts/choose_faults.py.", f'out = "{name}"', "replay = ["]
+    for why, listed in faults.items():
+        lines += [f"    # {why}", *(f"    {json.dumps(fault)}," for fault in listed)]
+    lines += ["]", "tasks = [", *(f"    {json.dumps(task)}," for task in tasks), "]"]
+    for table, values in tables.items():
+        lines += ["", f"[{table}]", *(f"{key} = {json.dumps(value)}" for key, value in values.items())]
+    with (DATA / f"{name}.toml").open("x", encoding="utf-8") as file:
+        file.write("\n".join([*lines, ""]))
+
+
+if __name__ == "__main__":
+    {"recovery": recovery, "security": security}[sys.argv[1]]()
