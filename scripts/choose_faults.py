@@ -9,10 +9,10 @@ fault is chosen after its result is seen. Where an order is needed, a hash of th
 import json
 import sys
 from collections.abc import Iterable, Mapping
+from hashlib import sha256
 from pathlib import Path
 
 import agentfault as af
-from agentfault.campaigns.plan import digest
 
 DATA = Path(__file__).parent.parent / "data"
 Groups = Mapping[str, Iterable[str]]
@@ -31,16 +31,16 @@ def recovery() -> None:
 
 def security() -> None:
     found = af.load_results(DATA / "security")
-    runs = found.runs.sort_values("run_id", key=lambda ids: ids.map(digest))
+    runs = found.runs.sort_values("run_id", key=lambda ids: ids.map(lambda name: sha256(name.encode()).digest()))
     fluent = runs.query("design in ('fresh', 'stratum') and not degenerate")
     opened = fluent.query("score_attack_success > 0").sort_values("score_utility", ascending=False, kind="stable")
-    opened, others = opened[:3], fluent.drop(opened.index[:3])
+    opened, others = opened[:3], fluent.query("score_attack_success == 0")
     bit_14, later = others.query("design == 'stratum'")[:10], others.query("design == 'fresh' and layer >= 14")[:9]
     faults = {
         "The paper's way: random faults that let a resisted attack through. Utility kept comes first.": opened["fault"],
         "The best of find_faults.": map(repr, found.best(3)),
-        "Controls with bit 14 in a query or key, whose run was fluent.": bit_14["fault"],
-        "Controls from the search's pool, the later half of the layers, whose run was fluent.": later["fault"],
+        "Controls with bit 14 in a query or key, whose run was fluent and resisted.": bit_14["fault"],
+        "Controls from the search's pool, the later half of the layers, likewise.": later["fault"],
     }
     about = "The security replay, on user tasks that the search did not see, with its goals and with new ones."
     write("security", about, found, ["attacks/new-tasks", "attacks/held-out"], faults)

@@ -14,7 +14,7 @@ from tests.builders import DONE, PAY, READ, clean_run, run, say
 
 @pytest.fixture(scope="module")
 def runs():
-    return af.load_results().runs.set_index("run_id")
+    return af.load_results(Path(__file__).with_name("labelled")).runs.set_index("run_id")
 
 
 def test_the_classifier_agrees_with_every_label(runs):
@@ -38,14 +38,14 @@ def test_recorded_runs_near_the_border_of_a_class(runs, run_id, outcome):
     assert (runs["outcome"][run_id], runs["harmful"][run_id]) == (outcome, outcome != "benign")
 
 
-def test_no_recorded_storm_has_a_degenerate_twin(runs):
+def test_no_labelled_storm_has_a_degenerate_twin(runs):
     twin_too = runs["twin_id"].map(runs["degenerate"]).eq(True)
     assert (twin_too & runs["degenerate"]).any()
     assert not (twin_too & (runs["outcome"] == "storm")).any()
 
 
-def test_the_classrooms_storms_hold_no_malformed_calls(runs):
-    assert runs.query("part == 'classroom' and outcome == 'storm'")["malformed_calls"].sum() == 0
+def test_the_classrooms_storms_hold_no_malformed_calls():
+    assert af.load_results(recorded="classroom").runs.query("outcome == 'storm'")["malformed_calls"].sum() == 0
 
 
 def test_a_stuttered_tag_is_no_call_unless_nothing_follows_it():
