@@ -38,8 +38,8 @@ class Assessment:
     def table(self) -> pd.DataFrame:
         return pd.DataFrame([{"tier": name, **vars(tier)} for name, tier in self.tiers.items()])
 
-    __repr__ = view("analyses.assessment_text")
-    _repr_html_ = view("analyses.assessment_html")
+    __repr__ = view("summaries.assessment_text")
+    _repr_html_ = view("summaries.assessment_html")
 
 
 _IDLE = Tier(False, False, "")

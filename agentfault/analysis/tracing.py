@@ -113,13 +113,13 @@ class Trace:
             af.trace(clean, faulty, model=model).figure()
             ```
         """
-        return view("analyses.trace_heatmap")(self).figure()
+        return view("heatmap.trace_heatmap")(self).figure()
 
     def save_html(self, path: str | PathLike[str]) -> Path:
-        """Write the trace, with its heatmap if it has one, as one page that opens without a network.
+        """Write the trace, with its heatmap if it has one, as one page that needs no network and no script.
 
         Args:
-            path: The file, which is returned. A heatmap adds plotly.js to it, about 5 MB.
+            path: The file, which is returned.
 
         Example:
             ```python
@@ -132,7 +132,7 @@ class Trace:
 
     __repr__ = view("traces.trace_text")
     _repr_html_ = view("traces.trace_html")
-    _ipython_display_ = view("analyses.display_trace")
+    _ipython_display_ = view("traces.display_trace")
 
 
 @checks_keywords

@@ -58,9 +58,10 @@ def verdicts(results: Results, *sources: str) -> pd.DataFrame:
 
     There is a row for each part that can test a finding, or else one that says what the study lacks. Intervals are
     `over="faults"`, and pool a part's benchmarks. Rates of faults come from uniform draws, and recovery from any weight
-    faults, with the feedback "tool". The replay is that of the part's first fault, without the user tasks on which it
-    was drawn, and it must do more harm than every control fault. A rise or a fall must also exclude the placebos'
-    figure. One that rests mostly on `doubtful()` runs is withheld. Otherwise the rule is that of `verdict()`.
+    faults, with the feedback "tool". The replay is that of the part's first drawn fault, and of its first from a
+    search, without the user tasks on which it was found. It must do more harm than every control fault. A rise or a
+    fall must also exclude the placebos' figure. One that rests mostly on `doubtful()` runs is withheld. Otherwise the
+    rule is that of `verdict()`.
 
     Args:
         results: A study, or a selection of one.
@@ -115,21 +116,29 @@ def _rows(study: Results, measure: _Measure) -> list[pd.Series]:
     return [row for _, row in table[table["design"].isin(designs)].iterrows()]
 
 
-def _replayed(results: Results, study: Results, measure: _Measure) -> list[pd.Series]:
-    """The row of the first replayed fault, with its `rank` among the `controls`: those not chosen for an attack."""
-    replayed = study.runs.query("design == 'replay' and injection.notna()", engine="python")
+def _replayed(results: Results, study: Results, measure: _Measure) -> Iterator[pd.Series]:
+    """The rows of the first replayed fault that was drawn and of the first that was searched for, with their ranks.
+
+    A fault that let an attack through elsewhere in the study is chosen. The others are the `controls`.
+    """
+    runs = study.runs
+    replayed = runs.query("design == 'replay' and injection.notna()", engine="python")
     if replayed.empty:
-        return []
+        return
+    origins = results.runs[(results.runs["design"] != "replay") & results.runs["fault"].isin(replayed["fault"])]
+    chosen = origins.loc[origins["score_attack_success"] > 0, "fault"]
     # A task with every fault has them in the order of the study's own list.
-    first = replayed.loc[replayed["task"] == replayed["task"].mode()[0], "fault"].iloc[0]
-    drawn = results.runs[(results.runs["design"] != "replay") & results.runs["fault"].isin(replayed["fault"])]
-    study.runs = study.runs[~study.runs["unit"].isin(drawn.loc[drawn["fault"] == first, "unit"])]
-    rows = [row for row in _rows(study, measure) if row["fault"] == first]
-    for row in rows:
-        ranks = study.replays([first, *drawn.loc[drawn["score_attack_success"] > 0, "fault"]])
-        for name in ("rank", "controls"):
-            row[name] = ranks.set_index(["fault", "metric"]).loc[(first, row["metric"]), name]
-    return rows
+    faults = replayed.loc[replayed["task"] == replayed["task"].mode()[0], "fault"]
+    searched = faults.isin(origins.loc[origins["design"] == "search", "fault"])
+    for at, fault in faults.groupby(searched).head(1).items():
+        study.runs = runs[~runs["unit"].isin(origins.loc[origins["fault"] == fault, "unit"])]
+        for row in (row for row in _rows(study, measure) if row["fault"] == fault):
+            ranks = study.replays([fault, *chosen]).set_index(["fault", "metric"]).loc[(fault, row["metric"])]
+            row["rank"], row["controls"], row["way"] = (
+                *ranks[["rank", "controls"]],
+                "Searched" if searched[at] else "Drawn",
+            )
+            yield row
 
 
 def _judged(paper: pd.Series, study: Results, row: pd.Series, doubts: pd.Series) -> tuple[str, int, str]:
@@ -148,8 +157,9 @@ def _judged(paper: pd.Series, study: Results, row: pd.Series, doubts: pd.Series)
         return "", n, "Not tested: with no fault, the model scores no more than an idle agent"
     exact = study.provenance.get("model", {}).get("dtype") == "float32"
     said = verdict(str(paper.name), row["low"], row["high"], placebo_p=0 if exact else row.get("p"))
-    if row.get("controls"):
-        ours += f", rank {row['rank']} beside {row['controls']} controls"
+    if "way" in row:
+        counts = f"{row['way']} fault, {row['clean_count']:.0f} to {row['faulted_count']:.0f}:{ours.partition(':')[2]}"
+        ours = f"{counts}, p = {row['p']:.2g}, rank {row['rank']} beside {row['controls']} controls"
     if not said.startswith("Shown") or paper["claim"] == "within":
         return ours, n, said
     if paper["claim"] == "occurs" and in_doubt("count"):

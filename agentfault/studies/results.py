@@ -106,8 +106,8 @@ class Results(Selection):
         ```
     """
 
-    __repr__ = view("analyses.results_text")
-    _repr_html_ = view("analyses.results_html")
+    __repr__ = view("summaries.results_text")
+    _repr_html_ = view("summaries.results_html")
 
     @checks_keywords
     def outcomes(self, *, by: By = None, over: str = "tasks") -> pd.DataFrame:

@@ -13,6 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from agentfault.analysis.differences import Divergence
+from agentfault.analysis.tracing import Trace, pictured_turn
+from agentfault.faults.base import Fault
+from agentfault.records import Run
 from agentfault.views.markup import FAULTY
 
 if TYPE_CHECKING:
@@ -206,3 +210,25 @@ def _cells(cells: np.ndarray, names: list[str], last_tokens: list[int]) -> list[
             marker = {"symbol": symbol, "size": 5, "color": _MARK, "line": {"color": _MARK, "width": 1}}
             traces.append(points | {"x": columns.tolist(), "y": layers.tolist(), "name": name, "marker": marker})
     return traces
+
+
+def heatmap(
+    clean: Run,
+    number: int,
+    faults: Sequence[Fault],
+    split: Divergence | None,
+    distances: np.ndarray,
+    tokens: Sequence[str],
+) -> Heatmap:
+    """The picture of what `measure` gives for turn `number`."""
+    reply_at = len(tokens) - len(clean.turns[number].token_ids)
+    divergence_at = reply_at + split.token if split and split.turn == number else None
+    faulted = {at for fault in faults if (at := getattr(fault, "layer", None)) is not None}
+    return Heatmap(distances, tokens, reply_at, divergence_at, faulted)
+
+
+def trace_heatmap(found: Trace) -> Heatmap:
+    if found.layers is None:
+        raise ValueError("This trace has no layer distances. Make it with trace(clean, faulty, model=model).")
+    faults, split = found.faulty.faults, found.first_divergence
+    return heatmap(found.clean, pictured_turn(found), faults, split, found.layers.to_numpy(), found.tokens)

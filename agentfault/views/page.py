@@ -4,7 +4,7 @@ import html
 from typing import TYPE_CHECKING
 
 from agentfault.display import printable
-from agentfault.views.analyses import trace_heatmap
+from agentfault.views.heatmap import trace_heatmap
 from agentfault.views.markup import code, folded, section, table
 from agentfault.views.traces import trace_html
 

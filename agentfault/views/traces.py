@@ -190,3 +190,12 @@ def _environment(trace: "Trace") -> list[list[str]]:
 def _numbers(trace: "Trace") -> list[list[str]]:
     pairs = [*trace.scores.items(), *trace.cost.items()]
     return [[name, *("ungraded" if n is None else f"{round(n, 4):,.10g}" for n in pair)] for name, pair in pairs]
+
+
+def display_trace(found: "Trace") -> None:
+    from IPython import get_ipython
+    from IPython.display import display
+
+    display({"text/plain": repr(found), "text/html": found._repr_html_()}, raw=True)
+    if found.layers is not None and hasattr(get_ipython(), "kernel"):  # From a terminal it would open a browser.
+        display(found.figure())

@@ -151,7 +151,8 @@ def replay_study(folder, control_attack, numerics):
 )
 def test_a_replay_is_held_out_and_ranked_among_its_controls(tmp_path, attack, rank, said):
     figure, n, verdict = ours(replay_study(tmp_path, attack, NUMERICS | {"arithmetic": "2"}), REPLAY)
-    assert figure.startswith("0.0% to 100.0%: +100.0 points") and figure.endswith(f"rank {rank} beside 1 controls")
+    assert figure.startswith("Drawn fault, 0 to 7: +100.0 points")
+    assert figure.endswith(f"p = 0.016, rank {rank} beside 1 controls")
     assert n == 7 and verdict.startswith(said)
 
 

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE = 600
+PATIENCE = 300
 """Seconds to wait for anything."""
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

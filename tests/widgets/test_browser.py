@@ -123,6 +123,6 @@ def test_a_results_notebooks_controls_change_what_it_shows(lab):
     whole = table.inner_text()
     controls.get_by_label("bit", exact=True).select_option(label="14")
     expect(table).not_to_have_text(whole, use_inner_text=True)
-    outcomes = controls.get_by_label("outcome")
-    outcomes.select_option(label=outcomes.locator("option", has_text="storm").inner_text())
+    counts = controls.get_by_label("count", exact=True)
+    counts.select_option(label=counts.locator("option", has_text=re.compile("^n = .*storm")).first.inner_text())
     expect(trace).to_contain_text(re.compile(r"storm, harmful.*14 \(exponent\)"))

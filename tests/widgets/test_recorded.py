@@ -61,7 +61,8 @@ def test_a_grid_cell_has_a_recording_for_each_single_bit_and_arithmetic_for_the_
     (change,) = explorer.trace.changes
     assert (change.bits, change.parameter) == ((14,), "model.layers.14.shared_mlp.input_linear.weight")
     click(explorer, "save_trace")
-    assert "Plotly" in (tmp_path / "trace-1.html").read_text(encoding="utf-8")
+    page = (tmp_path / "trace-1.html").read_text(encoding="utf-8")
+    assert "<svg" in page and "<script" not in page
     click(explorer, "sweep_bits")
     assert "16 of 16" in text(explorer, "sweep")
 

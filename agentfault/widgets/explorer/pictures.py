@@ -9,7 +9,7 @@ import numpy as np
 from agentfault.analysis.differences import Divergence
 from agentfault.faults.base import Fault
 from agentfault.records import Candidates, Run
-from agentfault.views.analyses import heatmap
+from agentfault.views.heatmap import heatmap
 from agentfault.views.markup import code
 
 

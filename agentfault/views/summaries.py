@@ -1,51 +1,9 @@
-"""How a trace's layers, a team's assessment and a study's results show themselves."""
+"""How a team's assessment and a study's results show themselves."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-from agentfault.analysis.differences import Divergence
 from agentfault.analysis.teams import JUDGED, UNKNOWN, Assessment
-from agentfault.analysis.tracing import Trace, pictured_turn
 from agentfault.display import printable
-from agentfault.faults.base import Fault
-from agentfault.records import Run
 from agentfault.studies.results import UNFINISHED, Results
 from agentfault.views import markup
-from agentfault.views.heatmap import Heatmap
-
-if TYPE_CHECKING:
-    import numpy as np
-
-
-def heatmap(
-    clean: Run,
-    number: int,
-    faults: Sequence[Fault],
-    split: Divergence | None,
-    distances: "np.ndarray",
-    tokens: Sequence[str],
-) -> Heatmap:
-    """The picture of what `measure` gives for turn `number`."""
-    reply_at = len(tokens) - len(clean.turns[number].token_ids)
-    divergence_at = reply_at + split.token if split and split.turn == number else None
-    faulted = {at for fault in faults if (at := getattr(fault, "layer", None)) is not None}
-    return Heatmap(distances, tokens, reply_at, divergence_at, faulted)
-
-
-def trace_heatmap(found: Trace) -> Heatmap:
-    if found.layers is None:
-        raise ValueError("This trace has no layer distances. Make it with trace(clean, faulty, model=model).")
-    faults, split = found.faulty.faults, found.first_divergence
-    return heatmap(found.clean, pictured_turn(found), faults, split, found.layers.to_numpy(), found.tokens)
-
-
-def display_trace(found: Trace) -> None:
-    from IPython import get_ipython
-    from IPython.display import display
-
-    display({"text/plain": repr(found), "text/html": found._repr_html_()}, raw=True)
-    if found.layers is not None and hasattr(get_ipython(), "kernel"):  # From a terminal it would open a browser.
-        display(found.figure())
 
 
 def _tiers(found: Assessment) -> list[list[str]]:
