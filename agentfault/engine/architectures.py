@@ -7,9 +7,12 @@ from transformers.pytorch_utils import Conv1D
 
 from agentfault.engine.identity import hooks
 from agentfault.faults.selection import text_modules
+from agentfault.faults.shapes import attention_layers
 
-DENSE_FAMILIES = ("gpt2", "granite", "granitemoehybrid", "llama", "qwen2", "qwen3")
-"""Model types whose attention is plain causal attention, and for which the shortcuts are tested."""
+_DELTANET = ("qwen3_5_text", "qwen3_5_moe_text")
+_MIXTURES = ("granitemoe", "granitemoehybrid", "mixtral", "qwen3_moe")
+FAMILIES = ("gpt2", "granite", "llama", "qwen2", "qwen3", *_MIXTURES, *_DELTANET)
+"""The model types for which the shortcuts are tested."""
 
 
 def decoder_blocks(module: Any) -> nn.ModuleList:
@@ -26,8 +29,21 @@ def norms(module: nn.Module) -> dict[str, nn.Module]:
     return {name: part for name, part in module.named_modules() if type(part).__name__.endswith("Norm")}
 
 
+def routers(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: part for name, part in module.named_modules() if type(part).__name__.endswith("TopKRouter")}
+
+
+def experts(module: nn.Module) -> dict[str, Any]:
+    return {name: part for name, part in module.named_modules() if name.endswith(".experts")}
+
+
+def recurrent_layers(module: Any) -> list[int]:
+    """The blocks that keep a state in place of keys and values."""
+    return sorted(set(range(module.config.num_hidden_layers)) - set(attention_layers(module)))
+
+
 def shapes_scores(parameter: str) -> bool:
-    """Whether this parameter of one of the `DENSE_FAMILIES` sets the size of its block's queries or keys."""
+    """Whether this parameter of one of the `FAMILIES` sets the size of its block's queries or keys."""
     return any(part in parameter for part in (".q_", ".k_", ".c_attn.", ".input_layernorm.", ".ln_1."))
 
 
@@ -55,20 +71,20 @@ def on_one_device(module: nn.Module) -> bool:
 def why_no_shortcuts(module: Any) -> str | None:
     """Why a token's numbers could depend on what else is in a pass, or None if they need not."""
     config = module.config
-    if set(getattr(config, "layer_types", None) or []) - {"full_attention", "attention"}:
+    kinds = getattr(config, "layer_types", None) or ["sliding" if getattr(config, "sliding_window", 0) else "attention"]
+    delta = config.model_type in _DELTANET and config.hidden_act == "silu" and kinds[-1] == "full_attention"
+    if set(kinds) - {"full_attention", "attention", *["linear_attention"] * delta}:
         return "it has recurrent or sliding-window layers"
-    if getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0):
-        return "it routes tokens to experts"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its position encoding depends on the length of a pass"
-    if config.model_type not in DENSE_FAMILIES or getattr(config, "scale_attn_by_inverse_layer_idx", False):
+    if config.model_type not in FAMILIES or getattr(config, "scale_attn_by_inverse_layer_idx", False):
         return f"they are not tested on this kind of {config.model_type} model"
     if getattr(config, "reorder_and_upcast_attn", False):
         return "it reorders its attention"
     if hooks(module):
         return "it has forward hooks"
-    if not on_one_device(module):
-        return "it is spread over devices"
+    if len({p.device.type for p in module.parameters()}) > 1 or not all(map(on_one_device, decoder_blocks(module))):
+        return "it is offloaded, or a block is spread over devices"
     if getattr(module, "is_quantized", False):
         return "it is quantised"
     return None

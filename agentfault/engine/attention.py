@@ -28,7 +28,7 @@ def candidate_counts(device: torch.device, group: int) -> list[tuple[int, ...]]:
     """The row counts to try for attention's products, fastest first. `group` query heads share a key head."""
     most = group * BLOCK
     if device.type != "cpu":
-        return [(most,)]
+        return [(group, most), (16, most), (most,)] if group < 16 < most else [(most,)]
     counts = [count for count in (4, 8, 16, 32, 64, 128, 192, 256, 384) if count < most] + [most]
     return [tuple(counts), tuple(counts[2:]), (16,)]
 
@@ -39,7 +39,7 @@ def quarantine(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     Masking gives a later position the weight 0, and 0 times infinity would carry NaN back to earlier ones. A NaN key
     is masked out cleanly, and still wrecks every position that may see it.
     """
-    if values.sum(dtype=torch.float32).isfinite():
+    if values.is_cpu and values.sum(dtype=torch.float32).isfinite():  # Asking would make a GPU wait.
         return keys, values
     bad = ~values.isfinite().all(dim=-1, keepdim=True)
     return keys.masked_fill(bad, math.nan), values.masked_fill(bad, 0)
@@ -85,7 +85,7 @@ def masked_overflow(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> int | 
     """
     for head, own in enumerate(queries):
         theirs = keys[head * len(keys) // len(queries)]
-        if not own.abs().amax(dim=0).double() @ theirs.abs().amax(dim=0).double() < torch.finfo(dtype).max:
+        if not torch.dot(*(part.abs().amax(dim=0).cpu().double() for part in (own, theirs))) < torch.finfo(dtype).max:
             for start in range(0, len(own), 8 * BLOCK):
                 scores = _in_range(own[start : start + 8 * BLOCK] @ theirs[start:].T, dtype).triu(1)
                 if (wrecked := ~(scores < math.inf).all(dim=1)).any():

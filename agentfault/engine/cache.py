@@ -8,8 +8,9 @@ from torch import Tensor
 
 from agentfault.records import common_length
 
-Slot = tuple[str, int]
-"""What is kept (queries, keys, values, inputs or peaks), and of which layer. Its tensor has positions on axis 1."""
+Slot = tuple[str | int, int]
+"""What is kept, and of which layer. Queries, keys, values, inputs and peaks have their positions on axis 1. A number
+stands for the recurrent state before that position."""
 
 
 @dataclass(eq=False)
@@ -83,7 +84,10 @@ class PrefixCache:
         self._by_age[segment] = None
         self.size += segment.size
         self.find(tree, tokens)
-        while self.size > self.budget:
+        self.trim(self.budget)
+
+    def trim(self, size: float) -> None:
+        while self.size > max(size, 0):
             self.drop(next(iter(self._by_age)))
 
     def drop(self, segment: Segment) -> None:

@@ -62,7 +62,7 @@ def state(module: Any) -> list[Any]:
                 "Use a forward hook or a subclass."
             )
         plain = {key: v for key, v in vars(part).items() if isinstance(v, int | float | str) and key != "training"}
-        buffers = [b.double().nan_to_num().sum().item() for b in part.buffers(recurse=False) if not b.is_meta]
+        buffers = [b.cpu().double().nan_to_num().sum().item() for b in part.buffers(recurse=False) if not b.is_meta]
         parts.append((name, type(part), type(part).forward, plain, buffers))
     return parts
 

@@ -1,18 +1,22 @@
-"""Matrix products in which a row's result does not depend on the other rows.
+"""Matrix products, norms and activations in which a row's result does not depend on the other rows.
 
 A library picks its algorithm, and so its order of summation, by the shape of a product. So rows are padded to one of
 a few counts, and the probe checks at load that all of those counts agree on this machine.
 """
 
 import bisect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 ROW_COUNTS = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 112, 128, *range(160, 513, 32))
+_VECTOR, _GRAIN = 64, 32768
 
 
 def by_rows(product: Callable[[Tensor], Tensor], rows: Tensor, counts: tuple[int, ...]) -> Tensor:
@@ -60,9 +64,50 @@ def has_bf16_instructions() -> bool:
 def candidate_kernels(device: torch.device, dtype: torch.dtype) -> list[Kernel]:
     """The kernels to try, fastest first. A CPU multiplies in float32 unless it has instructions for `dtype`."""
     if device.type != "cpu":
-        return [Kernel(dtype, (128,))]
+        return [Kernel(dtype, counts) for counts in ((16, 128, 512), (128, 512), (128,))]
     formats = [dtype, torch.float32] if dtype == torch.bfloat16 and has_bf16_instructions() else [torch.float32]
-    tiled = Kernel(torch.float32, (16,))
+    own = [Kernel(torch.float32, counts) for counts in (ROW_COUNTS, ROW_COUNTS[5:], (16,))]
     if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
-        return [tiled]
-    return [*(Kernel(form, counts, onednn=True) for form in formats for counts in (ROW_COUNTS, (32,))), tiled]
+        return own
+    return [*(Kernel(form, counts, onednn=True) for form in formats for counts in (ROW_COUNTS, (32,))), own[-1]]
+
+
+class TiledNorm(nn.Module):
+    """Gives a norm only row counts from `counts`, since a device may sum a row in an order that depends on them."""
+
+    def __init__(self, norm: nn.Module, counts: tuple[int, ...]) -> None:
+        super().__init__()
+        self.norm, self.counts = norm, counts
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return by_rows(self.norm, inputs.flatten(0, -2), self.counts).view(inputs.shape)
+
+
+def aligned(activation: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """Apply `activation` to an input that is padded so that each thread gets whole vectors.
+
+    Torch computes the elements left over after the last vector with other code, which rounds differently.
+    """
+    n = inputs.numel()
+    padding = -n % (_VECTOR * min(torch.get_num_threads(), math.ceil(n / _GRAIN)))
+    if not padding and not inputs.shape[-1] % _VECTOR:
+        return activation(inputs)
+    return activation(functional.pad(inputs.flatten(), (0, padding)))[:n].view(inputs.shape)
+
+
+class AlignedActivation(nn.Module):
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return aligned(self.activation, inputs)
+
+
+class AlignedGates(TorchFunctionMode):
+    """Aligns the gates that a model's code calls as functions, where no module can be wrapped."""
+
+    GATES = frozenset({torch.sigmoid, Tensor.sigmoid, functional.silu, functional.softplus})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return aligned(func, *args) if func in self.GATES else func(*args, **kwargs or {})

@@ -153,7 +153,7 @@ class Model:
         unused = _sampling_options(self.module.generation_config)
         return (
             f"{self.name}: {size / 1e6:,.1f}M weights in {len(decoder_blocks(self.module))} layers, "
-            f"on {self.module.device}\n"
+            f"on {', '.join(sorted({str(p.device) for p in self.module.parameters()}))}\n"
             f"  formats    {self.storage} storage, {self.dtype} arithmetic\n"
             f"  kernels    {self.engine.setup.kernels}\n"
             f"  shortcuts  {shortcuts}\n"

@@ -61,8 +61,7 @@ class Patcher:
             with steady_weights():
                 values = values_under(weights.sources[name], here)
                 for product in weights.products[name]:
-                    features = {fault.index[product.transposed] for fault in here}
-                    parts = patch_slices(features, values.shape[product.transposed], self._width)
+                    parts = patch_slices(product.hit(here), product.features, self._width)
                     patches[product] = [(part, product.prepare(values, part).clone()) for part in parts]
         return Split(tuple(worn), patches, scored)
 

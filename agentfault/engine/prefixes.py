@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from agentfault.engine.architectures import recurrent_layers
 from agentfault.engine.cache import Path, PrefixCache, Slot, cut, parts, path_length
 from agentfault.engine.taps import Tap
 from agentfault.engine.workspace import Workspace
@@ -21,16 +23,22 @@ class Prefixes:
     and the layers below the faults for as long as the tokens are the clean run's.
     """
 
-    def __init__(self, clean_budget: int, faulted_budget: int, n_layers: int, dtype: torch.dtype) -> None:
+    def __init__(self, clean_budget: int, faulted_budget: int, module: Any) -> None:
         self.clean, self.faulted = PrefixCache(clean_budget), PrefixCache(faulted_budget)
-        self._n_layers, self._dtype = n_layers, dtype
+        self._n_layers, self._dtype = module.config.num_hidden_layers, module.dtype
+        self._workspace = partial(Workspace, recurrent=recurrent_layers(module))
+
+    def give_up(self, size: float) -> None:
+        """Leave so many bytes of the budgets unused. Faulted prefixes go first."""
+        self.faulted.trim(self.faulted.budget - size)
+        self.clean.trim(self.clean.budget + self.faulted.budget - size)
 
     def open(self, writing: Writing, first_layer: int, clean_tokens: Sequence[int]) -> Workspace:
         """A workspace with all that is known of a prompt, but for its last token. `clean_tokens` continue it."""
         timeline, tap, prompt = writing.timeline, writing.tap, writing.request.prompt
         if not timeline.faults:
             tap.measures = True  # So that a guarded run can use this one's prefixes.
-            return Workspace(len(prompt), 0, self._clean_prefix(tap, prompt[:-1]), [], keeps_inputs=True)
+            return self._workspace(len(prompt), 0, self._clean_prefix(tap, prompt[:-1]), [], keeps_inputs=True)
         useful = first_layer or timeline.onset
         clean = self._clean_prefix(tap, clean_tokens[: len(tap.peaks)]) if useful else []
         own = self.faulted.find(_tree(tap, first_layer), timeline.marks(prompt[:-1]))
@@ -40,7 +48,7 @@ class Prefixes:
                 own = own[:at]
                 break
         _load_peaks(tap, own)
-        return Workspace(len(prompt), first_layer, own, clean, onset=timeline.onset)
+        return self._workspace(len(prompt), first_layer, own, clean, onset=timeline.onset)
 
     def keep(self, writing: Writing, workspace: Workspace) -> None:
         """Cache what has been computed."""

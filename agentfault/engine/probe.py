@@ -10,14 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from agentfault.engine.architectures import context_length, linears, norms, on_one_device, why_no_shortcuts
+from agentfault.engine.architectures import (
+    context_length,
+    decoder_blocks,
+    experts,
+    linears,
+    norms,
+    on_one_device,
+    recurrent_layers,
+    routers,
+    why_no_shortcuts,
+)
 from agentfault.engine.attention import BLOCK, attend, candidate_counts
-from agentfault.engine.batch import Span, TiledNorm
+from agentfault.engine.experts import ROUTER_ROWS, TiledRouter
 from agentfault.engine.history import Timeline
 from agentfault.engine.identity import hooks
-from agentfault.engine.kernels import Kernel, candidate_kernels
+from agentfault.engine.kernels import Kernel, TiledNorm, candidate_kernels
 from agentfault.engine.patches import patch_slices
 from agentfault.engine.shortcuts import SHORTCUTS, ShortcutRunner
+from agentfault.engine.spans import Span
 from agentfault.engine.stock import StockRunner
 from agentfault.engine.taps import Tap
 from agentfault.engine.weights import Weights, kernel_for, matrix_of
@@ -47,12 +58,16 @@ class Setup:
 def set_up(module: Any, memory: int) -> Setup:
     """The runner with shortcuts if they are exact for this model on this machine, and the stock one if not."""
     why_none = why_no_shortcuts(module)
-    tokens = [(17 + 31 * at) % module.config.get_text_config().vocab_size for at in range(PROBE_TOKENS)]
+    length = BLOCK + 2 if not why_none and recurrent_layers(module) else PROBE_TOKENS  # A draft then spans two chunks.
+    tokens = [(17 + 31 * at) % module.config.get_text_config().vocab_size for at in range(length)]
     tokens = tokens[: context_length(module)]
     if not why_none:
-        if setup := _with_shortcuts(module, tokens, memory):
-            return setup
         why_none = "this device failed the probe"
+        try:
+            if setup := _with_shortcuts(module, tokens, memory):
+                return setup
+        except (RuntimeError, TypeError) as error:  # As when it lacks an operator or a format.
+            why_none += f" ({type(error).__name__}: {str(error).partition(chr(10))[0]:.100})"
     # Even without shortcuts, a CPU gains from multiplying in a format that it has instructions for.
     kernel = None
     own_products = getattr(module, "is_quantized", False) or hooks(module)
@@ -69,8 +84,9 @@ def _with_shortcuts(module: Any, tokens: list[int], memory: int) -> Setup | None
     kernels = filter(_runs, candidate_kernels(device, module.dtype))
     kernel = next((kernel for kernel in kernels if _products_agree(module, kernel, _rows_agree, seen)), None)
     options = candidate_counts(device, shape.heads // shape.key_heads)
-    counts = next((counts for counts in options if _attention_agrees(*shape, counts, device, seen)), None)
-    if not kernel or not counts:
+    devices = dict.fromkeys(next(block.parameters()).device for block in decoder_blocks(module))
+    counts = next((c for c in options if all(_attention_agrees(*shape, c, place, seen) for place in devices)), None)
+    if not kernel or not counts or not all(_routes_agree(router, seen) for router in [*routers(module).values()][:1]):
         return None
     tiles = [tuple(count for count in kernel.counts if count >= NORM_ROWS), (128,)]
     if not (norm_counts := next((tile for tile in tiles if _norms_agree(module, tile, seen)), None)):
@@ -109,12 +125,15 @@ def _products_agree(
     module: nn.Module, kernel: Kernel, check: Callable[[Kernel, Tensor, Tensor, Tensor], bool], seen: list[Tensor]
 ) -> bool:
     """Apply `check` to one real matrix of each shape, with the product of a full set of random rows."""
-    for linear in {(type(part), part.weight.shape): part for part in linears(module).values()}.values():
+    held: list[Any] = [(part, part.weight) for part in linears(module).values()]
+    held += [(part, stack) for part in experts(module).values() for stack in part.parameters()]
+    for linear, weight in {(type(part), w.shape, w.device): (part, w) for part, w in held}.values():
         own = kernel_for(module, linear, kernel)
         if own is not kernel and check is _patches_agree:  # The output head is never patched.
             continue
         with steady_weights():
-            matrix = matrix_of(linear, values_under(linear.weight))  # type: ignore[arg-type]
+            matrix = matrix_of(linear, values_under(weight))
+            matrix = matrix[0] if matrix.ndim == 3 else matrix
             rows = _random(own.counts[-1], matrix.shape[1], device=matrix.device)
             full = own.multiply(rows, own.prepare(matrix))
             if not check(own, matrix, rows, full):
@@ -140,16 +159,27 @@ def _patches_agree(kernel: Kernel, matrix: Tensor, rows: Tensor, full: Tensor) -
 
 def _norms_agree(module: Any, counts: tuple[int, ...], seen: list[Tensor]) -> bool:
     """Every row count gives a row the same norm. It is read in float32, where no rounding hides a difference."""
-    for norm in {(type(norm), norm.weight.shape): norm for norm in norms(module).values()}.values():
+    for norm in {(type(norm), norm.weight.shape, norm.weight.device): norm for norm in norms(module).values()}.values():
         tiled = TiledNorm(
             copy.deepcopy(norm, {id(p): nn.Parameter(torch.ones_like(p)) for p in norm.parameters()}), counts
         )
-        rows = _random(counts[-1], *norm.weight.shape, device=module.device)  # type: ignore[misc]
+        rows = _random(counts[-1], *norm.weight.shape, device=norm.weight.device)  # type: ignore[misc, arg-type]
         full = tiled.float()(rows)
         if not all(_same(tiled(rows[1:n]), full[1:n]) for n in counts):
             return False
         seen.append(full[0])
     return True
+
+
+def _routes_agree(router: Any, seen: list[Tensor]) -> bool:
+    """A token is routed alike at every place of a tile."""
+    with steady_weights():
+        clean = nn.Parameter(values_under(router.weight).clone())
+    tiled = TiledRouter(copy.deepcopy(router, {id(router.weight): clean}))
+    rows = _random(2 * ROUTER_ROWS, clean.shape[1], device=clean.device).to(clean.dtype)
+    full = tiled(rows)
+    seen += full
+    return all(all(map(_same, tiled(rows[n:]), (part[n:] for part in full))) for n in range(1, ROUTER_ROWS))
 
 
 def _attention_agrees(

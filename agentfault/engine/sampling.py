@@ -40,9 +40,17 @@ def choose(logits: Tensor, request: Request, position: int) -> int:
     if request.top_p < 1:
         kept = _processed(kept, TopPLogitsWarper(request.top_p), [])
     seed = int.from_bytes(hashlib.sha256(json.dumps([*request.noise, position]).encode()).digest())
-    uniform = ((np.random.PCG64(seed).random_raw(len(logits)) >> 12) + 0.5) / 2**52
-    scores = logits.masked_fill(kept.isneginf(), -torch.inf).numpy()
-    return int((scores - request.temperature * np.log(-np.log(uniform))).argmax())
+    bits, scores = np.random.PCG64(seed).random_raw(len(logits)), logits.numpy()
+
+    def noise(some: Any) -> Any:
+        return -request.temperature * np.log(-np.log(((some >> 12) + 0.5) / 2**52))
+
+    # Only a token that the most noise of all would lift to the favourite can win.
+    best = int(kept.numpy().argmax())
+    least = scores[best] + noise(bits[best]) - noise(bits.max())
+    rivals = np.flatnonzero(scores >= np.float32(least - 1e-6 * (1 + abs(least))))
+    rivals = rivals[~np.isneginf(kept.numpy()[rivals])]
+    return int(rivals[(scores[rivals] + noise(bits[rivals])).argmax()])
 
 
 def likeliest(logits: Tensor) -> tuple[tuple[int, float], ...]:

@@ -13,7 +13,7 @@ from agentfault.engine.architectures import context_length
 from agentfault.engine.identity import state
 from agentfault.engine.probe import set_up
 from agentfault.engine.requests import ContextError, Reply, Request, Watch
-from agentfault.engine.writing import Writing
+from agentfault.engine.writing import OUT_OF_MEMORY, Writing
 from agentfault.errors import unknown, whole_number
 from agentfault.faults.base import Fault, at_site
 from agentfault.faults.resolving import resolve
@@ -118,6 +118,8 @@ class Engine:
                     full = True
                     continue
             except Exception as error:
+                if isinstance(error, OUT_OF_MEMORY) and self._retry():
+                    return
                 writing.fail(error)
             with self._lock:
                 self._waiting.remove(writing)
@@ -125,17 +127,28 @@ class Engine:
     def _pass(self) -> None:
         writings = self.setup.runner.pick(self._active)
         try:
-            written = self.setup.runner.step(writings)
+            self.setup.runner.step(writings)
         except Exception as error:
-            for writing in writings:
-                writing.fail(error)
+            if not (isinstance(error, OUT_OF_MEMORY) and self._retry()):
+                for writing in writings:
+                    writing.fail(error)
             return
-        for writing, tokens in zip(writings, written, strict=True):
+        for writing in writings:
             try:
-                if tokens and writing.request.on_tokens:
-                    writing.request.on_tokens(tokens)
+                writing.tell()
             except Exception as error:
                 writing.fail(error)
+
+    def _retry(self) -> bool:
+        """Send the replies in progress back to the queue, if the runner can do with less memory."""
+        if not self.setup.runner.shrink():
+            return False
+        for writing in self._active:
+            writing.begin()
+            self.setup.runner.finish(writing)
+        with self._lock:
+            self._waiting[:0], self._active = self._active, []
+        return True
 
     def _retire(self) -> None:
         for writing in [writing for writing in self._active if writing.stop_reason or writing.future.done()]:

@@ -1,4 +1,4 @@
-"""Runs dense attention models with every shortcut. None of them changes a number.
+"""Runs a model with every shortcut. None of them changes a number.
 
 1. A reply is checked against a draft, the clean reply first, many tokens to a pass.
 2. While the tokens are the clean run's, a pass starts at the faulted layer.
@@ -10,6 +10,7 @@ A request for the plain engine takes none: it runs alone on flipped weights, one
 
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -19,17 +20,19 @@ from torch import Tensor
 
 from agentfault.engine.architectures import decoder_blocks, watched
 from agentfault.engine.attention import BLOCK
-from agentfault.engine.batch import Batch, Span
+from agentfault.engine.batch import Batch
+from agentfault.engine.deltanet import DeltaNet
 from agentfault.engine.drafts import CleanReplies, Drafter
 from agentfault.engine.history import Timeline
 from agentfault.engine.overflow import NonFinite, first_overflow
 from agentfault.engine.patches import Patcher, Split
 from agentfault.engine.prefixes import Prefixes
+from agentfault.engine.spans import Span
 from agentfault.engine.taps import Places, Tap
 from agentfault.engine.weights import Weights
-from agentfault.engine.workspace import Workspace
-from agentfault.engine.writing import Writing
-from agentfault.faults.shapes import attention_shape
+from agentfault.engine.workspace import SAVED_EVERY, Workspace
+from agentfault.engine.writing import OUT_OF_MEMORY, Writing
+from agentfault.faults.shapes import attention_layers, attention_shape
 from agentfault.faults.showing import steady_weights
 from agentfault.faults.weight import WeightFault
 from agentfault.records import common_length
@@ -38,6 +41,11 @@ SHORTCUTS = ("drafts", "start at the faulted layer", "shared prefixes", "mixed b
 PASS_TOKENS = 512
 WORKING_SHARE, CLEAN_SHARE, FAULTED_SHARE = 0.36, 0.48, 0.16
 """How the memory budget is split between replies in progress and the two caches."""
+
+SLACK = 1.25
+"""Replies may outgrow their share by this factor, at the caches' cost. Past it, only the oldest goes on."""
+
+SMALLEST_SCALE = 1 / 32
 
 
 @dataclass
@@ -72,14 +80,16 @@ class ShortcutRunner:
         self.work: Counter[str] = Counter()
         self._blocks, self._layers, self._dtype = list(blocks), len(blocks), module.dtype
         self._patcher = Patcher(weights, patch_width)
-        self.batch = Batch(module, blocks, attention_counts, norm_counts, self.places)
-        self._cache_bytes = self._layers * 8 * head_size * key_heads
-        self._noted_bytes = self._layers * module.config.hidden_size * module.dtype.itemsize + 4 * len(
-            self.places.names
-        )
-        self._working_budget = memory * WORKING_SHARE
-        self.prefixes = Prefixes(int(memory * CLEAN_SHARE), int(memory * FAULTED_SHARE), self._layers, module.dtype)
-        clean_bytes = self._cache_bytes * module.dtype.itemsize // 4 + self._noted_bytes
+        self.batch = Batch(weights, attention_counts, norm_counts, self.places)
+        recurrent = [part for part in module.modules() if isinstance(part, DeltaNet)]
+        states, size = sum(4 * sum(part.sizes) for part in recurrent), module.dtype.itemsize
+        entries = len(attention_layers(module)) * 2 * head_size * key_heads
+        self._chunk_bytes = 2 * (states + sum(4 * BLOCK * part.width for part in recurrent))
+        self._cache_bytes = 4 * entries + states // SAVED_EVERY
+        self._noted_bytes = self._layers * module.config.hidden_size * size + 4 * len(self.places.names)
+        self._memory, self._scale = memory, 1.0
+        self.prefixes = Prefixes(int(memory * CLEAN_SHARE), int(memory * FAULTED_SHARE), module)
+        clean_bytes = size * entries + 2 * states // SAVED_EVERY + self._noted_bytes
         self.clean_capacity = self.prefixes.clean.budget // clean_bytes
         self._clean_replies = CleanReplies()
         self._states: dict[Writing, _State] = {}
@@ -89,7 +99,7 @@ class ShortcutRunner:
         request, timeline = writing.request, writing.timeline
         reading = [other for other in self._states if not other.written]
         if self._states and (
-            sum(map(self._bytes_of, [writing, *self._states])) > self._working_budget
+            sum(map(self._bytes_of, [writing, *self._states])) > self._memory * self._scale * WORKING_SHARE
             or sum(other.n_pending for other in reading) >= PASS_TOKENS
             or any(_computes_for(other, writing) for other in reading)
         ):
@@ -106,34 +116,39 @@ class ShortcutRunner:
 
     def pick(self, active: list[Writing]) -> list[Writing]:
         """The replies that can share a pass with the first."""
-        first = active[0]
-        if first.request.engine == "plain":
+        first, held, share = active[0], sum(map(self._bytes_of, active)), self._memory * WORKING_SHARE
+        self.prefixes.give_up(max(held - share, 0) + (1 - self._scale) * (self._memory - share))
+        if first.request.engine == "plain" or held > SLACK * share * self._scale:
             return [first]
         worn = self._split_of(first).worn
         return [other for other in active if other.request.engine != "plain" and self._split_of(other).worn == worn]
 
-    def step(self, writings: list[Writing]) -> list[list[int]]:
+    def step(self, writings: list[Writing]) -> None:
         """One pass. Replies past their prompt go first, and prompts fill the rest."""
         spans: dict[Writing, Span] = {}
-        room = PASS_TOKENS
+        room = math.ceil(PASS_TOKENS * self._scale)
         for writing in sorted(writings, key=lambda writing: not writing.written):
             if room > 0:
                 spans[writing] = self._next_span(writing, room)
                 room -= len(spans[writing].tokens)
         logits = self._run(list(spans.values()), self._split_of(writings[0]).worn)
-        new = {
-            writing: self._advance(writing, span, rows)
-            for (writing, span), rows in zip(spans.items(), logits, strict=True)
-        }
-        return [new.get(writing, []) for writing in writings]
+        for (writing, span), rows in zip(spans.items(), logits, strict=True):
+            self._advance(writing, span, rows)
 
     def finish(self, writing: Writing) -> None:
         state = self._states.pop(writing)
         if writing.stop_reason and state.drafter:
-            self.prefixes.keep(writing, state.workspace)
+            with suppress(*OUT_OF_MEMORY):
+                self.prefixes.keep(writing, state.workspace)
             whole = writing.stop_reason != "guard" and writing.tap.unclipped(writing.computed) == writing.computed
             if whole and not writing.timeline.faults:
                 self._clean_replies.add(writing.request, writing.written)
+
+    def shrink(self) -> bool:
+        """After memory ran out: empty the caches, and use half as much from now on. False if that has not helped."""
+        self.prefixes.give_up(math.inf)
+        self._scale = self._scale / 2 if self._scale > SMALLEST_SCALE else 1
+        return self._scale < 1
 
     def block_outputs(self, tokens: list[int], timeline: Timeline) -> list[Tensor]:
         """Each block's output for these tokens."""
@@ -173,7 +188,7 @@ class ShortcutRunner:
         """What a reply holds, with some room to grow. Most are short, so its whole limit is not set aside."""
         tokens, state = len(writing.tokens) + 2 * BLOCK, self._states.get(writing)
         noted = 0 if writing.timeline.faults else tokens - (state.workspace.reused if state else 0)
-        return tokens * self._cache_bytes + noted * self._noted_bytes
+        return self._chunk_bytes + tokens * self._cache_bytes + noted * self._noted_bytes
 
     def _splits(self, timeline: Timeline, patch: bool = True) -> dict[int, Split]:
         split = cache(partial(self._patcher.split, patch=patch))
@@ -197,7 +212,7 @@ class ShortcutRunner:
         n_logits = max(len(tokens) - writing.n_pending + 1, 0)
         return Span(tokens, start, state.workspace, writing.tap, n_logits, self._split_of(writing))
 
-    def _advance(self, writing: Writing, span: Span, logits: Tensor) -> list[int]:
+    def _advance(self, writing: Writing, span: Span, logits: Tensor) -> None:
         state, was_reading = self._states[writing], not writing.written
         if was_reading and len(logits) and len(writing.timeline.stretches) == 1:
             state.wrecked = bool(state.workspace.masked_overflow(len(writing.tokens), self._dtype))
@@ -211,7 +226,6 @@ class ShortcutRunner:
                     state.workspace.shared = min(state.workspace.shared, agreed)
             if was_reading and not writing.stop_reason:
                 self.prefixes.keep(writing, state.workspace)
-        return new
 
 
 def _computes_for(other: Writing, writing: Writing) -> bool:

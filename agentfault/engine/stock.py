@@ -45,7 +45,7 @@ class StockRunner:
     def pick(self, active: list[Writing]) -> list[Writing]:
         return active
 
-    def step(self, writings: list[Writing]) -> list[list[int]]:
+    def step(self, writings: list[Writing]) -> None:
         (writing,) = writings
         module: Any = self.weights.module
         cache, start = self._caches[writing], writing.computed
@@ -57,10 +57,14 @@ class StockRunner:
                 cache, start = None, 0
         output = self._forward(writing.tokens[start:], start, writing.timeline, writing.tap, cache)
         self._caches[writing] = output.cache
-        return [writing.advance(writing.tokens[writing.computed :], output.logits[0, -1:])]
+        writing.advance(writing.tokens[writing.computed :], output.logits[0, -1:])
 
     def finish(self, writing: Writing) -> None:
         del self._caches[writing]
+
+    def shrink(self) -> bool:
+        """One reply at a time, with no cache, leaves nothing to give up."""
+        return False
 
     def block_outputs(self, tokens: list[int], timeline: Timeline) -> list[Tensor]:
         outputs: list[Tensor] = []

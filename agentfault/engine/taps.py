@@ -152,7 +152,8 @@ class Gauge:
         """Hand each reply its peaks."""
         if not self._measured:
             return
-        seen = pad_sequence(list(self._peaks.values())).cpu().numpy()
+        device = next(iter(self._peaks.values())).device
+        seen = pad_sequence([peaks.to(device) for peaks in self._peaks.values()]).cpu().numpy()
         table = np.zeros((len(seen), len(self._measured[0].tap.places.names)), np.float32)
         table[:, list(self._peaks)] = np.where(np.isnan(seen), np.inf, seen)
         for part in self._measured:

@@ -1,13 +1,16 @@
-"""The keys, values and layer inputs of one reply in progress."""
+"""The keys, values, states and layer inputs of one reply in progress."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from agentfault.engine.attention import BLOCK, block_end, masked_overflow
-from agentfault.engine.cache import Path, Slot, parts, path_length
+from agentfault.engine.cache import Path, Slot, cut, parts, path_length
+
+SAVED_EVERY = 4 * BLOCK
+"""A recurrent state is as large as the keys and values of hundreds of positions, so few are saved."""
 
 
 class Workspace:
@@ -16,19 +19,37 @@ class Workspace:
     `own` was computed under this reply's faults. `clean` was computed without any: for the first `shared`
     positions it stands in for the layers below `first_layer`, which the faults cannot have touched. Before
     position `onset` it stands in for every layer.
+
+    A state cannot be rewound. So with `recurrent` layers, a reply is `reused` only up to where theirs were saved.
+    `states` and `chunks` have what those layers can go on from, by position and layer.
     """
 
     def __init__(
-        self, length: int, first_layer: int, own: Path, clean: Path, *, onset: int = 0, keeps_inputs: bool = False
+        self,
+        length: int,
+        first_layer: int,
+        own: Path,
+        clean: Path,
+        *,
+        onset: int = 0,
+        keeps_inputs: bool = False,
+        recurrent: Sequence[int] = (),
     ) -> None:
-        self.first_layer = first_layer
+        self.first_layer, self.keeps_inputs = first_layer, keeps_inputs
         self.shared = path_length(clean)
-        self._onset = onset
-        self.reused = max(path_length(own), min(self.untouched, length - 1))
-        self.keeps_inputs = keeps_inputs
-        self._length, self._own, self._clean = length, own, clean
+        self._length, self._own, self._clean, self._onset = length, own, clean, onset
         self._buffers: dict[Slot, Tensor] = {}
         self._inputs: dict[int, Tensor] = {}
+        self.states: dict[tuple[int, int], Tensor] = {}
+        self.chunks: dict[tuple[int, int], Tensor] = {}
+
+        def resumable(at: int) -> bool:
+            needed = (layer for layer in recurrent if layer >= first_layer or at > self.shared)
+            return all(self.saved(layer, at)[0] == at for layer in needed)
+
+        known = max(path_length(own), min(self.untouched, length - 1))
+        self.reused = next(filter(resumable, (known, *range(known - known % BLOCK, -1, -BLOCK))))
+        self._own = cut(own, self.reused)
 
     @property
     def untouched(self) -> int:
@@ -47,6 +68,22 @@ class Workspace:
             buffer = self._buffers[slot] = grown
         buffer[:, start:end] = new
         return buffer
+
+    def saved(self, layer: int, position: int) -> tuple[int, Tensor | None]:
+        """The last state of `layer` that the caches have up to this position, and where that is."""
+        path = [*self._own, *cut(self._clean, self._from_clean(layer))]
+        for at in range(position - position % BLOCK, 0, -BLOCK):
+            for segment, end in path:
+                if at <= end and (at, layer) in segment.tensors:
+                    return at, segment.tensors[at, layer]
+        return 0, None
+
+    def settle(self, layer: int, position: int) -> None:
+        """Forget what would let `layer` go back before `position`, but for a state now and then."""
+        for at, _ in [key for key in self.chunks if key[1] == layer and key[0] + BLOCK <= position]:
+            del self.chunks[at, layer]
+            if at % SAVED_EVERY or not (self.keeps_inputs or at < self._length):
+                del self.states[at, layer]
 
     def masked_overflow(self, length: int, dtype: torch.dtype) -> tuple[int, int] | None:
         """The block and position at which a masked score overflows in a prompt of this length."""
@@ -73,13 +110,17 @@ class Workspace:
         """Copies for the cache. Keys and values were `dtype` before they were widened, so nothing is lost."""
         kept = {slot: buffer for slot, buffer in self._buffers.items() if slot[1] >= first_layer}
         tensors = {slot: buffer[:, start:end].to(dtype, copy=True) for slot, buffer in kept.items()}
+        tensors |= {key: state for key, state in self.states.items() if start < key[0] <= end and key[1] >= first_layer}
         for layer, inputs in self._inputs.items():
             cached = [part for _, part in parts(self._own, ("inputs", layer), start, end)]
             new = inputs[:, max(start - self.reused, 0) : end - self.reused]
             tensors["inputs", layer] = torch.cat([*cached, new], dim=1)
         return tensors
 
+    def _from_clean(self, layer: int) -> int:
+        return self.shared if layer < self.first_layer else self.untouched
+
     def _cached(self, slot: Slot, end: int) -> Iterator[tuple[int, Tensor]]:
-        from_clean = min(self.shared if slot[1] < self.first_layer else self.untouched, end)
+        from_clean = min(self._from_clean(slot[1]), end)
         yield from parts(self._clean, slot, 0, from_clean)
         yield from parts(self._own, slot, from_clean, end)

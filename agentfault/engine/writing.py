@@ -5,6 +5,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from agentfault.engine.history import timeline_of
@@ -13,6 +14,8 @@ from agentfault.engine.sampling import choose, likeliest, overflows, penalised
 from agentfault.engine.taps import Places, Tap
 from agentfault.records import StopReason
 
+OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+
 
 class Writing:
     """The tokens of a request so far. `computed` of them have been through the model."""
@@ -20,16 +23,26 @@ class Writing:
     def __init__(self, request: Request, context: int, ends: Callable[[list[int]], bool], places: Places) -> None:
         self.request = request
         self.future: Future[Reply] = Future()
-        self.tokens = list(request.prompt)
-        self.written: list[int] = []
-        self.computed = 0
         self.limit = min(request.max_tokens, context - len(request.prompt))
         self.timeline = timeline_of(request)
-        self.tap = Tap(self.timeline, places, len(self.tokens) + self.limit, request.watch.peaks)
+        self._ends, self._places, self._told = ends, places, 0
+        self.begin()
+
+    def begin(self) -> None:
+        """Start with no token written. A second time, the same tokens come."""
+        self.tokens = list(self.request.prompt)
+        self.written: list[int] = []
+        self.computed = 0
+        self.tap = Tap(self.timeline, self._places, len(self.tokens) + self.limit, self.request.watch.peaks)
         self.stop_reason: StopReason | None = None
-        self._ends = ends
         self._top: list[tuple[tuple[int, float], ...]] = []
         self._nonfinite_at: int | None = None
+
+    def tell(self) -> None:
+        """Give `on_tokens` those that it has not had."""
+        if self.request.on_tokens and (new := self.written[self._told :]):
+            self._told = len(self.written)
+            self.request.on_tokens(new)
 
     @property
     def n_pending(self) -> int:

@@ -15,6 +15,13 @@ def text_config(module: Any) -> Any:
     return module.config.get_text_config()
 
 
+def attention_layers(module: Any) -> list[int]:
+    """The blocks that have keys and values."""
+    config = text_config(module)
+    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
+    return [layer for layer, kind in enumerate(kinds) if "attention" in kind and kind != "linear_attention"]
+
+
 def attention_shape(module: Any) -> Attention:
     config = text_config(module)
     if not (heads := getattr(config, "num_attention_heads", 0)):

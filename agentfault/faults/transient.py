@@ -9,7 +9,7 @@ from agentfault.bits import get_format, mask
 from agentfault.errors import checks_keywords, unknown, whole_number
 from agentfault.faults.base import Fault, agent_name
 from agentfault.faults.filters import chance
-from agentfault.faults.shapes import attention_shape, text_config
+from agentfault.faults.shapes import attention_layers, attention_shape, text_config
 from agentfault.faults.weight import distinct_bits, whole_numbers
 
 PARTS = ("key", "value")
@@ -93,7 +93,8 @@ class Transient(Fault):
         """
         module = getattr(model, "module", model)
         n_layers, form = text_config(module).num_hidden_layers, get_format(module.dtype)
-        blocks = sorted(set(whole_numbers("A layer", range(n_layers) if layers is None else layers, n_layers - 1)))
+        every = attention_layers(module) if cls.site == "cache" else range(n_layers)
+        blocks = sorted(set(whole_numbers("A layer", every if layers is None else layers, n_layers - 1)))
         if not blocks:
             raise ValueError(f"layers is empty. Name at least one, from 0 to {n_layers - 1}.")
         hit = sorted(set(whole_numbers("A bit", () if include_bits is None else include_bits, form.width - 1)))
@@ -241,6 +242,8 @@ class CacheFlip(Transient):
 
     def _check_place(self, module: Any) -> None:
         _, key_heads, head_size = attention_shape(module)
+        if self.layer not in (layers := attention_layers(module)):
+            raise ValueError(f"Layer {self.layer} keeps a state, and no keys or values. Those that do are {layers}.")
         whole_number("The key head in index", self.index[0], high=key_heads - 1)
         whole_number("The feature in index", self.index[1], high=head_size - 1)
 

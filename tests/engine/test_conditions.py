@@ -16,7 +16,7 @@ from agentfault.records import Turn
 from agentfault.settings import ENGINES
 from tests.engine.hardware import Hardware
 from tests.engine.support import Talk, prompt_of
-from tests.tiny import DENSE, tiny_model
+from tests.tiny import tiny_model
 
 
 def timed(fault, rng):
@@ -49,14 +49,14 @@ def bounds_from(model, prompt, margin):
     return tuple(margin * peak for peak in reply.peaks), tuple(margin * peak for peak in reply.first_peaks)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("seed", "family"), [*enumerate(["granite", "gpt2", "qwen3", "qwen2", "qwen3_5", "qwen3_5_moe"])])
 @pytest.mark.slow
-def test_the_fast_engine_equals_the_plain_one(seed, logits_seen, monkeypatch):
+def test_the_fast_engine_equals_the_plain_one(seed, family, logits_seen, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(shortcuts, "PASS_TOKENS", [7, 64, 512][seed % 3])
     monkeypatch.setattr(patches, "MAX_PATCHED", [128, 4][seed % 2])
     dtype, memory = ["bfloat16", "float32", "bfloat16", "float16"][seed % 4], [1, 1, 0, 1.5e-3][seed % 4]
-    model, top = tiny_model(list(DENSE)[seed * 5 % 6], dtype, seed, memory=memory), 30 if dtype == "float32" else 14
+    model, top = tiny_model(family, dtype, seed, memory=memory), 30 if dtype == "float32" else 14
     first = prompt_of(rng.choice([5, 60, 70]), seed)
     watches = [Watch(), Watch(peaks=True), Watch(lambda written: len(written) == 5)]
     watches += [Watch(None, True, *bounds_from(model, first, margin)) for margin in (0.9, 1.05, 4)]
@@ -173,7 +173,7 @@ def test_a_repeated_turn_does_not_take_time_back():
         assert talk.say(0, prompt, watch=fresh).token_ids == expected
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "mamba"])
 def test_a_guard_stops_a_reply_unless_it_ends_anyway_and_its_error_spares_the_others(family):
     model, prompt = tiny_model(family), prompt_of(9)
     clean = Talk(model).say(0, prompt)
@@ -186,7 +186,7 @@ def test_a_guard_stops_a_reply_unless_it_ends_anyway_and_its_error_spares_the_ot
 
 
 def test_a_model_without_shortcuts_refuses_what_it_cannot_do_exactly():
-    model = tiny_model("qwen3_5")
+    model = tiny_model("mamba")
     for fault in (af.CacheFlip(3, "key", (0, 0), 1, turn=5), af.BitFlip("model.norm.weight", 0, 1, start=5)):
         with pytest.raises(ValueError, match=r"recurrent or sliding-window.*Use an ActivationFlip"):
             Talk(model, [fault]).say(0, prompt_of(9))

@@ -1,18 +1,21 @@
 """The fast engine gives the plain engine's logits, bit for bit, however requests meet."""
 
 import random
+import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from accelerate import dispatch_model
 
 import agentfault as af
-from agentfault.engine import kernels, probe, shortcuts
+from agentfault.engine import kernels, probe, shortcuts, workspace
 from agentfault.engine.attention import attend, quarantine
 from agentfault.engine.kernels import ROW_COUNTS, Kernel
 from agentfault.engine.requests import Request
-from tests.engine.support import prompt_of, write
-from tests.tiny import DENSE, tiny_model
+from tests.engine.support import edited_by_hand, prompt_of, stock_tokens, write
+from tests.tiny import DENSE, tiny_model, tiny_module, tiny_tokenizer
 
 
 def draw_faults(model, rng):
@@ -68,13 +71,75 @@ def test_any_batch_order_and_budget(seed, logits_seen, monkeypatch):
     check_scenario(model, seed, logits_seen)
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype", "memory", "pass_tokens"),
+    [
+        ("qwen3_5", "float32", 1, 512),
+        ("qwen3_5_moe", "bfloat16", 3e-3, 50),
+        ("qwen3_moe", "float32", 1, 64),
+        ("granite-moe", "float16", 1, 512),
+    ],
+)
+@pytest.mark.slow
+def test_recurrent_layers_and_experts(family, dtype, memory, pass_tokens, logits_seen, monkeypatch):
+    monkeypatch.setattr(shortcuts, "PASS_TOKENS", pass_tokens)
+    monkeypatch.setattr(workspace, "SAVED_EVERY", 128)
+    model = tiny_model(family, dtype, memory=memory)
+    assert model.shortcuts
+    check_scenario(model, 0, logits_seen)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "granitemoe"])
+@pytest.mark.slow
+def test_other_mixtures_give_the_tokens_of_stock_transformers_on_both_engines(model_type, logits_seen):
+    stock = tiny_module("llama", "float32", model_type=model_type, num_local_experts=4, num_experts_per_tok=2)
+    model, prompt, seen = af.load_model(stock, tokenizer=tiny_tokenizer()), prompt_of(40), []
+    (fault,) = af.sample_faults(model, 1, modules="experts", n_bits=1, bits=[26])
+    assert model.shortcuts and write(model, prompt).token_ids == stock_tokens(stock, prompt, 12)
+    for engine in ("fast", "plain"):
+        logits_seen.clear()
+        reply = write(model, prompt, [fault], engine=engine)
+        seen.append(list(logits_seen.values()))
+    assert seen[0] == seen[1] and reply.token_ids == stock_tokens(edited_by_hand(stock, fault), prompt, 12)
+
+
+@pytest.mark.parametrize("position", [0, 30, 63, 64, 127])
+def test_a_state_that_is_wrecked_in_mid_chunk_spares_the_earlier_positions(position):
+    model, prompt = tiny_model("qwen3_5"), (*[1, 2, 3] * 50,)
+    poisoned = (*prompt[:position], 200, *prompt[position + 1 :])
+    old = int(model.module.model.embed_tokens.weight.data.view(torch.int16)[200, 3])
+    infinity = af.BitFlip("model.embed_tokens.weight", (200, 3), [b for b in range(15) if (old ^ 0x7F80) >> b & 1])
+    distances = model.layer_distances(poisoned, [infinity])
+    assert not distances[:, :position].any() and np.isnan(distances[:, position:]).all()
+
+
+def test_a_model_whose_blocks_are_dispatched_keeps_its_shortcuts():
+    module = tiny_module("qwen3_5")
+    expected = write(af.load_model(module, tokenizer=tiny_tokenizer()), prompt_of(70))
+    parts = ["lm_head", *(f"model.{part}" for part in ("embed_tokens", "norm", "rotary_emb"))]
+    dispatch_model(module, dict.fromkeys([*parts, *(f"model.layers.{n}" for n in range(4))], "cpu"), force_hooks=True)
+    model = af.load_model(module, tokenizer=tiny_tokenizer())
+    assert hasattr(module.model.layers[1], "_hf_hook") and model.shortcuts
+    assert write(model, prompt_of(70)) == expected
+
+
+def test_an_operator_that_the_device_lacks_costs_only_the_shortcuts(monkeypatch):
+    def lacking(*_, **__):
+        raise NotImplementedError("The operator 'aten::bmm' is not implemented for this device.")
+
+    monkeypatch.setattr(probe, "attend", lacking)
+    model = tiny_model()
+    assert "failed the probe (NotImplementedError: The operator" in repr(model)
+    assert len(write(model, prompt_of(9)).token_ids) == 12
+
+
 @pytest.mark.slow
 def test_without_onednn_and_with_the_slowest_fallbacks(logits_seen, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     monkeypatch.setattr(probe, "candidate_counts", lambda *_: [(16,)])
     monkeypatch.setattr(probe, "_patches_agree", lambda *_: False)
     model = tiny_model()
-    assert model.numerics()["kernels"] == "torch float32, tiles of 16 rows; attention in tiles of 16 rows"
+    assert re.fullmatch("torch float32, .* rows; attention in tiles of 16 rows", model.numerics()["kernels"])
     check_scenario(model, 1, logits_seen)
 
 

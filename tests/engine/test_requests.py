@@ -12,7 +12,7 @@ import agentfault as af
 from agentfault.engine.requests import ContextError, Request
 from agentfault.engine.sampling import choose
 from tests.engine.support import edited_by_hand, prompt_of, stock_tokens, write
-from tests.tiny import DENSE, FAMILIES, tiny_model, tiny_module, tiny_tokenizer
+from tests.tiny import FAMILIES, tiny_model, tiny_module, tiny_tokenizer
 
 PROMPT = prompt_of(70)
 
@@ -29,7 +29,7 @@ def strong_fault(model, name):
 @pytest.mark.slow
 def test_tokens_equal_stock_transformers_with_the_weight_edited_by_hand(family):
     model = tiny_model(family, "float32")
-    assert bool(model.shortcuts) == (family in DENSE)
+    assert bool(model.shortcuts) == (family != "mamba")
     clean = write(model, PROMPT, max_tokens=6).token_ids
     assert clean == stock_tokens(model.module, PROMPT, 6)
     names = [name for name, _ in model.module.named_parameters() if af.BitFlip(name, 0, 0).layer in (None, 2)]
@@ -54,7 +54,7 @@ def test_going_back_in_a_cache_gives_the_logits_of_an_uncached_pass(family, logi
     assert seen[0] == seen[1]
 
 
-@pytest.mark.parametrize("family", ["granite", "qwen3_5"])
+@pytest.mark.parametrize("family", ["granite", "mamba"])
 @pytest.mark.parametrize(
     ("onednn", "modules"), [(True, "embed_tokens"), (True, "input_layernorm"), (True, "v_proj"), (False, "v_proj")]
 )
@@ -106,11 +106,13 @@ def test_sampling_follows_the_softmax_and_depends_only_on_turn_and_position():
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5", "mamba"])
 @pytest.mark.parametrize("cached", [False, True])
 def test_layer_distances_match_stock_hidden_states(family, cached):
     model = tiny_model(family, "float32")
-    (fault,) = af.sample_faults(model, 1, layers=2, modules="mlp", bits=[31], n_bits=1, seed=3)
+    (fault,) = af.sample_faults(
+        model, 1, layers=2, modules="shared_mlp" if family == "mamba" else "mlp", bits=[31], n_bits=1, seed=3
+    )
     if cached:
         write(model, PROMPT[:50])
     distances = model.layer_distances(PROMPT, [fault])
@@ -130,7 +132,7 @@ def test_the_context_limits_prompt_and_reply():
         write(model, PROMPT[:64])
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "mamba"])
 def test_a_cancelled_or_failing_request_spares_the_others(family):
     model, started, cancelled, heard = tiny_model(family), threading.Event(), threading.Event(), []
     expected = write(model, PROMPT)

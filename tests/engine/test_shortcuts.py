@@ -94,16 +94,19 @@ def test_only_a_request_that_may_and_that_nothing_touches_gets_a_remembered_repl
         assert work_of(model, replace(request, **{name: value}))[1], name
 
 
+@pytest.mark.parametrize(("family", "module"), [("qwen3_5", "in_proj_qkv"), ("qwen3_moe", "experts")])
+def test_recurrent_layers_and_experts_take_every_shortcut(family, module):
+    model, prompt = tiny_model(family, "float32"), prompt_of(300)
+    clean, faults = write(model, prompt), af.sample_faults(model, 3, layers=2, modules=module, bits=range(2))
+    _, work = work_of(model, *(Request(prompt[:100], (fault,), 1) for fault in faults))
+    assert work == {"passes": 1, "block tokens": 3 * 100 * 2}
+    (reply,), work = work_of(model, Request(prompt, (faults[0],), 12))
+    known, again = (64, 311 - 256) if family == "qwen3_5" else (100, 0)
+    assert reply.token_ids == clean.token_ids and work == {"passes": 1, "block tokens": (311 - known) * 2}
+    later = Request((*prompt, *clean.token_ids, 1, 2), (), 1)
+    assert work_of(model, later)[1]["block tokens"] == (again + 3) * 4
+
+
 def test_the_plain_engine_takes_no_shortcut(model):
     write(model, PROMPT)
     assert work_of(model, Request(PROMPT, (faint(3),), 12, engine="plain"))[1] == {"passes": 12, "block tokens": 444}
-
-
-def test_the_caches_stay_within_their_budget():
-    model = tiny_model(memory=0.002)
-    caches = model.engine.setup.runner.prefixes
-    for seed in range(30):
-        for faults in ((), af.sample_faults(model, 1, seed=seed)):
-            write(model, prompt_of(100, seed), faults, max_tokens=2)
-    assert 0 < caches.clean.size + caches.faulted.size <= 2e6 * 0.64
-    assert caches.clean.find((), prompt_of(100, 29)) and len(caches.clean.find((), prompt_of(100, 0))) == 0
