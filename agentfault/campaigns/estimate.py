@@ -2,8 +2,7 @@
 
 The first prompt is measured on evenly spaced tasks, with an agent that says nothing; their set-up, solver and check
 do run. Replies, tool results and storms are taken to be typical. Time is weights times tokens, over the speed of a
-matrix product here. It ignores shared prefixes, drafts and graders, counts every expert of a mixture, is inflated by
-a busy machine, and has not been calibrated against whole studies.
+matrix product here. It ignores shared prefixes, drafts and graders, and is inflated by a busy machine.
 """
 
 import math
@@ -11,17 +10,26 @@ import timeit
 from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import torch
 
 from agentfault.agents.prompts import first_prompt
 from agentfault.campaigns.outline import Outline
 from agentfault.campaigns.progress import Progress
+from agentfault.engine.architectures import experts, why_no_shortcuts
+from agentfault.engine.kernels import candidate_kernels
+from agentfault.engine.loading import CPU_MEMORY_GB
 from agentfault.faults.sampling import Pool
 
 MEASURED_PROMPTS = 24
 REPLY_TOKENS = 150
+THINKING_TOKENS = 1_500
+"""A run of a model that thinks first. The paper's clean runs on HomeBench have 1,656."""
+
 RESULT_TOKENS = 150
+TURNS = 3
+PROCESS_BYTES = 1e9
 STORM_SHARE = 0.15
 READ_ROWS, WRITE_ROWS = 256, 8
 OVERHEAD = 2
@@ -36,9 +44,12 @@ class Forecast:
     read_tokens: float
     written_tokens: float
     seconds: float
+    memory: float
+    device: str
+    caveat: str
 
 
-def estimate(progress: Progress, model: Outline, device: str | None) -> Forecast:
+def estimate(progress: Progress, model: Outline, source: dict[str, Any]) -> Forecast:
     plan, settings = progress.plan, progress.plan.settings
     cases = list(plan.cases.values())
     spread = cases[:: math.ceil(len(cases) / MEASURED_PROMPTS)]
@@ -47,22 +58,43 @@ def estimate(progress: Progress, model: Outline, device: str | None) -> Forecast
     runs: Counter[str] = Counter()
     for work in progress.pending(plan.size):
         runs.update(["clean", *(draw.design for draw in work.draws)])
-    reply = min(REPLY_TOKENS, settings.max_tokens * settings.max_turns)
+    reply = min(
+        THINKING_TOKENS if model.chat.thinks(settings.thinking) else REPLY_TOKENS,
+        settings.max_tokens * settings.max_turns,
+    )
     clean, faulted = runs["clean"], runs.total() - runs["clean"]
     storms = STORM_SHARE * (faulted - runs["placebo"]) * settings.max_tokens
-    if settings.engine == "fast":
+    why_none = why_no_shortcuts(model.module)
+    if settings.engine == "fast" and not why_none:
         # A faulted run checks its twin's tokens in one pass, from its own layer, which on average is halfway up.
         read = clean * (prompt + RESULT_TOKENS) + faulted * (prompt + RESULT_TOKENS + reply) / 2
         written, rows = clean * reply + storms, WRITE_ROWS
     else:
-        read, written, rows = runs.total() * (prompt + RESULT_TOKENS), runs.total() * reply + storms, 1
+        read, written, rows = (
+            runs.total() * (prompt + RESULT_TOKENS) * min(TURNS, settings.max_turns),
+            runs.total() * reply + storms,
+            1,
+        )
 
-    in_blocks = sum(map(math.prod, Pool(model.module).shapes.values()))
-    in_all = sum(parameter.numel() for parameter in model.module.parameters())
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    seconds = read * in_blocks / _rate(READ_ROWS, model.dtype, device)
-    seconds += written * in_all / _rate(rows, model.dtype, device)
-    return Forecast(prompt, read, written, OVERHEAD * seconds)
+    module: Any = model.module
+    in_all, stacks = (
+        module.num_parameters(),
+        [stack for part in experts(module).values() for stack in part.parameters()],
+    )
+    idle = sum(stack.numel() * (1 - module.config.num_experts_per_tok / len(stack)) for stack in stacks)
+    in_blocks = sum(map(math.prod, Pool(module).shapes.values()))
+    device = source.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
+    seconds = read * (in_blocks - idle) / _rate(READ_ROWS, model.dtype, device)
+    seconds += written * (in_all - idle) / _rate(rows, model.dtype, device)
+
+    form = getattr(torch, model.dtype)
+    memory = in_all * form.itemsize + PROCESS_BYTES
+    if device == "cpu":  # It keeps a packed copy of the matrices.
+        memory += in_all * candidate_kernels(torch.device(device), form)[0].dtype.itemsize
+    budget = source.get("memory", CPU_MEMORY_GB if device == "cpu" else None)
+    caveat = ", and half of what is then free" * (budget is None) + f". No shortcuts, since {why_none}" * bool(why_none)
+    memory += 0 if why_none else (budget or 0) * 1e9
+    return Forecast(prompt, read, written, OVERHEAD * seconds, memory, device, caveat)
 
 
 def _rate(rows: int, dtype: str, device: str) -> float:

@@ -11,9 +11,10 @@ from agentfault.campaigns.progress import Progress, recording
 from agentfault.engine.loading import load_model
 from agentfault.settings import Settings
 from agentfault.studies.keys import StudyFile
+from agentfault.studies.shards import WHOLE, Shard
 
 
-def prepare(study: StudyFile, limit: int | None = None) -> tuple[Outline | None, Progress]:
+def prepare(study: StudyFile, limit: int | None = None, shard: Shard = WHOLE) -> tuple[Outline | None, Progress]:
     """Plan the study, or `limit` of its tasks, and match it to its folder. This writes nothing."""
     settings, designs = Settings(**study.settings.given(), timed=study.timed), Designs(study.designs())
     cases = study_cases(study.tasks, limit)
@@ -21,16 +22,16 @@ def prepare(study: StudyFile, limit: int | None = None) -> tuple[Outline | None,
     counts = {"seed": study.seed, "n_bits": study.n_bits, "clean_runs": study.clean_runs}
     plan = Plan(model.module if model else None, cases, designs, settings, **counts)
     if study.address is not None:
-        check_portable(study.model.source() if model else None, plan)
-    return model, Progress(Path(str(study.out)), plan)
+        check_portable(study.model.source() if model else None, plan, named=True)
+    return model, Progress(Path(str(study.out)), plan, shard)
 
 
 def run_study(study: StudyFile, progress: Progress) -> None:
     """On a cluster, only the workers load the weights."""
-    plan, source = progress.plan, study.model.source()
+    source, recorded = study.model.source(), recording(progress.folder, progress.plan, show=True, shard=progress.shard)
     if study.address is not None:
-        with connected(study.address), recording(progress.folder, plan, show=True) as recorder:
-            run_on_cluster(source, recorder)
+        with connected(study.address), recorded as recorder:
+            run_on_cluster(source, recorder, [table for table in study.tasks if table.own])
         return
-    with recording(progress.folder, plan, show=True) as recorder:
+    with recorded as recorder:
         recorder.run_here(HostedModel(study.model.hosted) if study.model.hosted else load_model(**source))

@@ -1,6 +1,8 @@
 """The tasks that a study file names."""
 
+import importlib
 import runpy
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +21,8 @@ def study_cases(tables: Sequence[TaskTable], limit: int | None = None) -> list[C
     chosen: list[Case] = []
     for table in tables:
         members: dict[str, str | Case]
-        if ".py:" in table.name:
-            members = {case.name: case for case in resolve_tasks(_own_task(table.name))}
+        if table.own:
+            members = {case.name: case for case in resolve_tasks(_own_task(table.name, table._home))}
         else:
             members = {name: name for name in list_tasks(table.name)}
         if table.n is not None and table.n > len(members):
@@ -34,13 +36,18 @@ def study_cases(tables: Sequence[TaskTable], limit: int | None = None) -> list[C
     return [case for case in chosen if case.name in kept]
 
 
-def _own_task(spec: str) -> object:
-    """The task, the list of tasks, or what the function returns, that "file.py:name" stands for."""
+def _own_task(spec: str, home: Path) -> object:
+    """The task, the list of tasks, or what the function returns, that "file.py:name" or "module:name" stands for.
+
+    Modules are also looked for in `home`, the study file's folder, as they are beside a script.
+    """
     file, name = spec.rsplit(":", 1)
-    if not Path(file).is_file():
-        raise ValueError(f"The task file {file!r} does not exist. Its path is relative to the study file.")
+    if (is_file := file.endswith(".py")) and not (home / file).is_file():
+        raise ValueError(f"The task file {str(home / file)!r} does not exist. Its path is relative to the study file.")
+    if str(home) not in sys.path:
+        sys.path.append(str(home))
     try:
-        names = runpy.run_path(file)
+        names = runpy.run_path(str(home / file)) if is_file else vars(importlib.import_module(file))
         found = names.get(name)
         built = found() if callable(found) else found
     except Exception as error:

@@ -2,9 +2,11 @@
 
 import platform
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -19,6 +21,7 @@ from agentfault.engine.model import Model
 from agentfault.records import Run
 from agentfault.studies.encoding import Decoded, fingerprint
 from agentfault.studies.saving import StoreWriter
+from agentfault.studies.shards import WHOLE, Shard
 from agentfault.studies.store import HEADER, intact, plan_with, read_header, read_lines
 
 _MODEL_KEYS = ("model", "revision", "storage", "dtype", "weights")
@@ -48,8 +51,8 @@ class _Twin(NamedTuple):
 class Progress:
     """How far the study in `folder` has come with `plan`. Refuses a plan that belongs to another study."""
 
-    def __init__(self, folder: Path, plan: Plan) -> None:
-        self.folder, self.plan = folder, plan
+    def __init__(self, folder: Path, plan: Plan, shard: Shard = WHOLE) -> None:
+        self.folder, self.plan, self.shard = folder, plan, shard
         self.run_ids: set[str] = set()
         self.twins: dict[tuple[str, int], list[_Twin]] = {}
         """By task, and by what was added to the run seed."""
@@ -67,26 +70,31 @@ class Progress:
                 self.searched[line["run_id"]] = line["draw"]
             elif line["design"] == "condition" and line["stratum"] in plan.samplers:
                 sampled.append((line["task"], line["stratum"], line["draw"], line.get("faults", ())))
+        self._ours = {task: plan.definition(task) for task in plan.cases}
         # A folder without runs has nothing to protect.
-        self.header = read_header(folder) if self.run_ids else {}
-        self.refuse_differences("settings", plan.identity())
-        self.strata = plan.join_strata(self.header.get("strata", {}))
-        self.conditions = plan.join_conditions(self.header.get("conditions", {}))
+        self.join(read_header(folder) if self.run_ids else {}, {task for task, _ in self.twins})
         for task, name, number, faults in sampled:
             if set(faults) != set(drawn := plan.samplers[name](plan.seed, task, "condition", name, number)):
                 raise ValueError(
                     f"{str(folder)!r} holds another study: condition {name!r} drew {faults!r:.200} there, and now "
                     f"draws {drawn!r:.200}. Take all chance from `rng`, or give the new sampler another name."
                 )
+        self.unchecked = ({task for task, _ in self.twins} - self.header.get("tasks", {}).keys()) & set(
+            plan.own_tasks()
+        )
+        """Own tasks from before format 3. Only a new clean run can show that they have changed."""
 
-        tasks = {task for task, _ in self.twins}
-        stored = {task: parts for task, parts in self.header.get("tasks", {}).items() if task in tasks}
-        self.definitions = stored | {task: plan.definition(task) for task in plan.cases}
+    def join(self, header: dict[str, Any], begun: Collection[str]) -> None:
+        """Become part of the study that `header` describes, in which the tasks that have `begun` may not change."""
+        self.header = header
+        self.refuse_differences("settings", self.plan.identity())
+        self.strata = self.plan.join_strata(header.get("strata", {}))
+        self.conditions = self.plan.join_conditions(header.get("conditions", {}))
+        stored = {task: parts for task, parts in header.get("tasks", {}).items() if task in begun}
+        self.definitions = stored | self._ours
         for task, parts in stored.items():
             ours = self.definitions[task]
             self.refuse_changes(task, [part for part in parts if parts[part] != ours.get(part, parts[part])])
-        self.unchecked = (tasks - stored.keys()) & set(plan.own_tasks())
-        """Own tasks from before format 3. Only a new clean run can show that they have changed."""
 
     def add_twin(self, run_id: str, twin: Run, offset: int) -> None:
         self.run_ids.add(run_id)
@@ -110,12 +118,12 @@ class Progress:
             )
 
     def pending(self, most: int) -> Iterator[Work]:
-        """What is left, in pieces of at most `most` runs and their twin."""
-        for task, case in self.plan.cases.items():
+        """What is left of the shard, in pieces of at most `most` runs and their twin."""
+        for task, offsets, draws in self._share():
+            case, seeds = self.plan.cases[task], self.plan.seeds(task)
             pieces: dict[int, list[Draw]] = {offset: [] for offset in range(self.plan.clean_runs)}
-            due = {k for k in pieces if (task, k) not in self.twins} | ({0} if task in self.unchecked else set())
-            seeds = self.plan.seeds(task)
-            for draw in (draw for draw in self.plan.draws(task) if draw.run_id not in self.run_ids):
+            due = {k for k in offsets if (task, k) not in self.twins or (not k and task in self.unchecked)}
+            for draw in (draw for draw in draws if draw.run_id not in self.run_ids):
                 (piece := pieces[offset := draw.lot % seeds]).append(draw)
                 if len(piece) == most:
                     yield Work(task, tuple(piece), case.reply_prefix, offset)
@@ -125,9 +133,22 @@ class Progress:
                 if piece or offset in due:
                     yield Work(task, tuple(piece), case.reply_prefix, offset)
 
-    def left(self) -> int:
-        unpaired = sum((task, k) not in self.twins for task in self.plan.cases for k in range(self.plan.clean_runs))
-        return unpaired + sum(len(work.draws) for work in self.pending(1_000))
+    def counts(self) -> tuple[int, int]:
+        """How many runs the shard has, and how many of them are left."""
+        done = Counter[bool]()
+        for task, offsets, draws in self._share():
+            done.update((task, k) in self.twins for k in offsets)
+            done.update(draw.run_id in self.run_ids for draw in draws)
+        return done.total(), done[False]
+
+    def _share(self) -> Iterator[tuple[str, list[int], Iterator[Draw]]]:
+        """Each task with the shard's clean runs and draws. With several run seeds, a draw goes where its twin does."""
+        plan = self.plan
+        for at, task in enumerate(plan.cases):
+            takes, seeds = partial(self.shard.takes, at, len(plan.cases)), plan.seeds(task)
+            draws = enumerate(plan.draws(task) if any(map(takes, range(self.shard.of))) else ())
+            ours = (draw for n, draw in draws if takes(draw.lot % seeds if seeds > 1 else n))
+            yield task, list(filter(takes, range(plan.clean_runs))), ours
 
 
 class Recorder:
@@ -147,6 +168,14 @@ class Recorder:
 
     def check_model(self, numerics: dict[str, str]) -> None:
         """Refuse another model. The first that is seen becomes the study's."""
+        with self._writer.turn():
+            progress, stored = self.progress, self._writer.header
+            # Other shards may have begun since this one read the folder.
+            if progress.shard != WHOLE and (any(self._writer.others()) or stored.get("files")):
+                progress.join(stored, stored.get("tasks", ()))
+            self._join_model(numerics)
+
+    def _join_model(self, numerics: dict[str, str]) -> None:
         progress = self.progress
         model = {key: numerics[key] for key in _MODEL_KEYS}
         progress.refuse_differences("model", model)
@@ -166,10 +195,6 @@ class Recorder:
             "provenance": provenance,
             "plan": plan_with(progress.folder, asked),
         }
-        self._declare()
-
-    def _declare(self) -> None:
-        progress = self.progress
         known = {task: parts for task, parts in progress.definitions.items() if task not in progress.unchecked}
         self._writer.declare(progress.header | {"tasks": known})
 
@@ -205,7 +230,7 @@ class Recorder:
             moved = any(new.scores.get(name, value) != value for old in alike for name, value in old.scores.items())
             progress.refuse_changes(task, ["check"] * moved)
             progress.unchecked.remove(task)
-            self._declare()
+            self.check_model(twin.numerics)
         earlier = [old for old in stored if old.numerics == new.numerics]
         if earlier and new not in earlier and "exact" not in twin.numerics:
             self._warn_once(
@@ -238,15 +263,18 @@ class Interrupted(KeyboardInterrupt):
 
 
 @contextmanager
-def recording(out: str | PathLike[str] | None, plan: Plan, *, show: bool, searches: int = 0) -> Iterator[Recorder]:
+def recording(
+    out: str | PathLike[str] | None, plan: Plan, *, show: bool, searches: int = 0, shard: Shard = WHOLE
+) -> Iterator[Recorder]:
     """Without `out`, the folder lasts only for the block. `searches` counts runs beyond the plan's, for the bar."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()) if out is None else out).expanduser()
-        writer = stack.enter_context(StoreWriter(folder))
-        progress = Progress(folder, plan)
-        done = plan.size - progress.left() + min(searches, len(progress.searched))
+        writer = stack.enter_context(StoreWriter(folder, shard))
+        progress = Progress(folder, plan, shard)
+        size, left = progress.counts()
+        done = size - left + min(searches, len(progress.searched))
         # Runs finish in bursts, so the time left comes from the average rate.
-        bar = progress_bar(bool(show), total=plan.size + searches, initial=done, unit="run", smoothing=0)
+        bar = progress_bar(bool(show), total=size + searches, initial=done, unit="run", smoothing=0)
         try:
             yield Recorder(writer, progress, stack.enter_context(bar))
         except KeyboardInterrupt:

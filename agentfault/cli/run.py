@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentfault.errors import whole_number
+from agentfault.studies.shards import WHOLE, Shard
 
 if TYPE_CHECKING:
     from agentfault.campaigns.estimate import Forecast
@@ -26,6 +27,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--limit", type=int, metavar="N", help="run only N tasks, drawn at random; a higher N adds more"
     )
+    parser.add_argument("--shard", metavar="K/N", default="1/1", help="be job K of N that write into the same folder")
     parser.set_defaults(func=run)
 
 
@@ -36,11 +38,13 @@ def run(arguments: argparse.Namespace) -> int:
     study = read_study(arguments.study)
     study.address = arguments.address or study.address
     limit = None if arguments.limit is None else whole_number("--limit", arguments.limit, low=1)
+    shard = Shard.read(arguments.shard)
 
     from agentfault.campaigns.estimate import estimate
     from agentfault.campaigns.from_file import prepare, run_study
+    from agentfault.campaigns.progress import Progress
 
-    parts = [(part, *prepare(part, limit)) for part in study.split()]  # All are checked before any runs.
+    parts = [(part, *prepare(part, limit, shard)) for part in study.split()]  # All are checked before any runs.
     status = 0
     for part, model, progress in parts:
         print((f"\nPart       {progress.folder.name}\n" if study.parts else "") + _plan_text(progress), flush=True)
@@ -51,10 +55,13 @@ def run(arguments: argparse.Namespace) -> int:
                 stacklevel=1,
             )
         if arguments.dry_run:
-            print(_estimate_text(estimate(progress, model, part.model.device)) if model else "No request was sent.")
+            print(_estimate_text(estimate(progress, model, part.model.source())) if model else "No request was sent.")
             continue
         run_study(part, progress)
         gc.collect()  # The next part's weights need the room.
+        if shard != WHOLE and (left := Progress(progress.folder, progress.plan).counts()[1]):
+            print(f"This shard is complete. The others have {left:,} runs left to do.")
+            continue
         tasks = len(progress.plan.cases)
         done = "The study is complete" if limit is None else f"The study has all runs of {tasks:,} tasks"
         print(f"{done}. For its tables, run `agentfault report` on {progress.folder}")
@@ -86,10 +93,12 @@ def _judge(study: "StudyFile", progress: "Progress") -> int:
 def _plan_text(progress: "Progress") -> str:
     plan = progress.plan
     designs = ", ".join(f"{n:,} {design}" for design, n in plan.runs_a_task.items())
+    (size, left), shard = progress.counts(), progress.shard
+    share = f" in shard {shard.number} of {shard.of}" * (shard != WHOLE)
     return (
         f"Tasks      {len(plan.cases):,}\n"
         f"Each task  {designs}\n"
-        f"Runs       {plan.size:,}, of which {progress.left():,} are left to do"
+        f"Runs       {size:,}{share}, of which {left:,} are left to do"
     )
 
 
@@ -100,6 +109,7 @@ def _estimate_text(cost: "Forecast") -> str:
         f"Prompts    {cost.prompt_tokens:,.0f} tokens on average in the first turn\n"
         f"Tokens     about {cost.read_tokens:,.0f} to read and {cost.written_tokens:,.0f} to write\n"
         f"Time       about {time if minutes >= 1 else 'a minute or less'} on one machine like this one\n"
+        f"Memory     about {cost.memory / 1e9:,.1f} GB on {cost.device}{cost.caveat}\n"
         "The time is a rough guide, from the speed of a matrix product here and typical lengths of replies.\n"
         "No weights were loaded, the agent called no tool, and nothing was written."
     )

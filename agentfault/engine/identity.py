@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from agentfault.faults.showing import steady_weights, values_under
-from agentfault.faults.storage import as_integers
+from agentfault.faults.storage import bit_sums
 
 ARITHMETIC = "overflows as eager attention does"
 """Changes whenever the engine comes to compute something else."""
@@ -26,10 +26,8 @@ def checksum(module: nn.Module) -> str:
     digest = hashlib.sha256()
     with steady_weights():
         for values in _clean_weights(module):
-            if values.numel():
-                bits = as_integers(values).reshape(len(values) if values.ndim else 1, -1)
-                for axis in (0, 1):
-                    digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
+            for sums in bit_sums(values) if values.numel() else ():
+                digest.update(sums.cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -34,6 +34,7 @@ from agentfault.faults.showing import shows_faults
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 TESTED_MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 CPU_MEMORY_GB = 2.2
+_FILL = 0.8
 _FEWEST_TOKENS = 16
 """Where its files are missing, transformers builds a tokenizer of a few placeholders."""
 
@@ -61,7 +62,7 @@ def load_model(
         tokenizer: For a model object, or in place of the checkpoint's.
         revision: A branch or commit on the Hub. The commit is recorded.
         device: Any torch device. By default CUDA if present, else the CPU.
-        device_map: "auto" spreads the model over several GPUs.
+        device_map: "auto" spreads a model that is too large for one GPU over several.
         storage: The format whose bits flip, by default the checkpoint's: "bfloat16", "float16" or "float32". "int8",
             "fp8" and "int4" quantise the layers' matrices with torchao, weight-only.
         dtype: The format of the arithmetic: that of `storage`, or "float32". With quantised storage, any of the three
@@ -96,7 +97,11 @@ def load_model(
         storage, loaded_as = storage_for(config, storage, dtype)
         tokenizer = fetch(AutoTokenizer, location, revision) if own_tokenizer else tokenizer
         _check_tokenizer(tokenizer, config, name)
-        module = _whole(location, revision, dtype=loaded_as, device_map=device_map or place)
+        if device_map == "auto" and torch.cuda.is_available() and gpus_for(config, dtype or loaded_as) == 1:
+            place = _device("cuda")
+        elif device_map == "auto" and torch.backends.mps.is_available():
+            place = _device("cpu")
+        module = _whole(location, revision, dtype=loaded_as, device_map=place or device_map)
         _stored(module, storage, dtype)
         if own_tokenizer:
             source = {"model": location, "revision": revision, "storage": storage, "dtype": dtype, "memory": memory}
@@ -111,7 +116,7 @@ def load_model(
         loaded_as = _loaded_as(storage, dtype, held)
         if (storage, dtype or loaded_as) != (present, held) or place not in (None, module.device):
             module = _stored(_converted(copy.deepcopy(module).to(place), loaded_as), storage, dtype)
-    budget = _default_memory(module.device) if memory is None else int(memory * 1e9)
+    budget = _default_memory(module) if memory is None else int(memory * 1e9)
     loaded = Model(module, tokenizer, name=name, revision=revision or "", storage=storage, memory=budget, source=source)
     if loaded.chat.name == "generic":
         warnings.warn(
@@ -268,5 +273,16 @@ def _device(name: str | torch.device) -> torch.device:
         raise ValueError(f"Cannot use the device {name!r}: {cause}. Try device='cpu'.") from error
 
 
-def _default_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else int(CPU_MEMORY_GB * 1e9)
+def gpus_for(config: Any, dtype: str) -> int:
+    """How many GPUs like this machine's first the model needs, with room for its caches."""
+    with torch.device("meta"):
+        weights = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+    return math.ceil(
+        weights * getattr(torch, dtype).itemsize / (_FILL * torch.cuda.get_device_properties(0).total_memory)
+    )
+
+
+def _default_memory(module: nn.Module) -> int:
+    """A layer's caches are on its own device, so each device counts as the fullest does."""
+    free = [torch.cuda.mem_get_info(device)[0] for device in {p.device for p in module.parameters() if p.is_cuda}]
+    return min(free) * len(free) // 2 if free else int(CPU_MEMORY_GB * 1e9)

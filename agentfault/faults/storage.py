@@ -52,6 +52,12 @@ def as_integers(tensor: Tensor) -> Tensor:
     return tensor.detach().view(INTEGERS[tensor.element_size()])
 
 
+def bit_sums(tensor: Tensor) -> list[Tensor]:
+    """The sums of a tensor's bits down its columns and along its rows. Changes in up to three numbers always show."""
+    bits = as_integers(tensor).reshape(len(tensor) if tensor.ndim else 1, -1)
+    return [bits.sum(axis, dtype=bits.dtype) for axis in (0, 1)]
+
+
 def from_integers(patterns: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.tensor(patterns, dtype=INTEGERS[dtype.itemsize]).view(dtype)
 

@@ -12,6 +12,10 @@ from agentfault.middleware import Answer
 def checksum(values: Any) -> int:
     import torch  # Naming a guard, as playback does, must not need it.
 
+    from agentfault.faults.storage import bit_sums
+
+    if not values.is_cpu:  # Only the sums leave the device.
+        values = torch.cat(bit_sums(values))
     return xxhash.xxh3_64_intdigest(values.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import pandas as pd
 
@@ -33,7 +34,10 @@ def save_matrix(folder: Path, rows: Sequence[tuple[Iterable[Fault], Mapping[str,
         (folder / FILE).unlink(missing_ok=True)
         return
     listed = [{"faults": sorted(map(repr, faults)), "expected": expected} for faults, expected in rows]
-    (folder / FILE).write_text(json.dumps({"format": FORMAT, "rows": listed}, indent=1) + "\n", encoding="utf-8")
+    text = json.dumps({"format": FORMAT, "rows": listed}, indent=1) + "\n"
+    draft = folder / f".{FILE}.{uuid4().hex}"  # Two shards may end at once.
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(folder / FILE)
 
 
 def judge(results: Results) -> pd.DataFrame:

@@ -41,8 +41,7 @@ def read_study(path: Path) -> StudyFile:
         if model.name and (folder := home / Path(model.name).expanduser()).is_dir():
             model.name = str(folder)
     for table in study.tasks:
-        if ".py:" in table.name:
-            table.name = str(home / table.name)
+        table._home = home
     for guard in study.settings.guards or ():
         if isinstance(guard.get("limits"), str):
             guard["limits"] = str(home / Path(guard["limits"]).expanduser())

@@ -80,6 +80,12 @@ class TaskTable(_Table):
     n: Annotated[int, Field(ge=1)] | None = None
     seed: int = 0
     reply_prefix: str | None = None
+    _home: Path = Path()
+
+    @property
+    def own(self) -> bool:
+        """Whether it is "file.py:name" or "package.module:name"."""
+        return bool(re.fullmatch(r"(.*\.py|\w+(\.\w+)*):[^:/]*", self.name))
 
 
 def _setting(name: str, kind: Any) -> Any:

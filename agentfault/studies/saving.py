@@ -1,9 +1,9 @@
-"""The one writer of a study's folder."""
+"""Writing to a study's folder."""
 
 import json
 import os
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from agentfault.records import Run
 from agentfault.studies.coverage import as_stored
 from agentfault.studies.encoding import encode, typed
 from agentfault.studies.jsonl import dumps, loads
+from agentfault.studies.shards import WHOLE, Shard
 from agentfault.studies.store import (
     FORMAT,
     HEADER,
@@ -33,46 +34,66 @@ MAX_FILE_BYTES = 4_000_000
 class StoreWriter:
     """Holds a folder's lock, inside a `with` block. Each run that it is given is on disk when `add` returns.
 
-    `header` is the stored one, which is empty in a new folder.
+    `header` is the stored one, which is empty in a new folder. Each `shard` has a lock and files of its own, and they
+    take turns at the header.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, shard: Shard = WHOLE) -> None:
+        self.folder, self._shard = folder, shard
         self.header: dict[str, Any] = {}
-        self._lock = FileLock(folder / ".lock", timeout=0)
+        self._lock, self._turn = FileLock(folder / f".lock{shard.tag}", timeout=0), FileLock(folder / ".header-lock")
         self._number, self._writing = 1, False
 
     def __enter__(self) -> Self:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise ValueError(
-                f"Another campaign is writing to {str(self.folder)!r}. Wait for it to end, or choose another `out`."
-            ) from None
-        except OSError as error:
-            why = "A file has that name" if isinstance(error, FileExistsError) else error.strerror
-            raise type(error)(f"Cannot write to the folder {self.folder.absolute()}: {why}.") from None
-        try:
-            if run_files(self.folder) or (self.folder / HEADER).exists():
-                self.header = read_header(self.folder)
-                self._number = last_number(self.folder) or 1
-        except BaseException:
-            self._lock.release()
-            raise
+        with ExitStack() as failure:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with self._turn:
+                    failure.enter_context(self._lock)
+                    if any(self._shard == WHOLE or not name.endswith(f"of{self._shard.of}") for name in self.others()):
+                        raise Timeout(self._lock.lock_file)
+            except Timeout:
+                raise ValueError(
+                    f"Another campaign is writing to {str(self.folder)!r}. Wait for it to end, or choose another `out`."
+                    + " Shards that run at once need different numbers, out of the same total." * (self._shard != WHOLE)
+                ) from None
+            except OSError as error:
+                why = "A file has that name" if isinstance(error, FileExistsError) else error.strerror
+                raise type(error)(f"Cannot write to the folder {self.folder.absolute()}: {why}.") from None
+            with self.turn():
+                self._number = last_number(self.folder, self._shard.tag) or 1
+            failure.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         try:
-            with suppress(OSError):  # On a full disk the file stays open, as after a kill.
+            with suppress(OSError), self.turn():  # On a full disk the file stays open, as after a kill.
                 self._close()
                 self._count_lines()
         finally:
             self._lock.release()
 
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """A block in which `header` is the one on disk, and no other shard changes it."""
+        with self._turn:
+            if run_files(self.folder) or (self.folder / HEADER).exists():
+                self.header = read_header(self.folder)
+            yield
+
+    def others(self) -> Iterator[str]:
+        """The locks of the other writers that are at work. Ask in one's turn."""
+        for path in sorted(path for path in self.folder.glob(".lock*") if path.name != f".lock{self._shard.tag}"):
+            try:
+                with FileLock(path, timeout=0):
+                    pass
+            except Timeout:
+                yield path.name
+
     def declare(self, header: dict[str, Any]) -> None:
         """Replace the header, all at once. The record of the files is the writer's own."""
-        self._write_header(header | {"files": self.header.get("files", {}), "lines": self.header.get("lines", 0)})
+        with self.turn():
+            self._write_header(header | {"files": self.header.get("files", {}), "lines": self.header.get("lines", 0)})
 
     def _count_lines(self) -> None:
         """So that a file which is later cut at the end of a line does not pass as whole."""
@@ -132,7 +153,7 @@ class StoreWriter:
 
     @property
     def _path(self) -> Path:
-        return self.folder / file_name(self._number)
+        return self.folder / file_name(self._number, self._shard.tag)
 
     def _open(self) -> None:
         self._path.touch()
@@ -149,7 +170,8 @@ class StoreWriter:
         """Note the state of the current file, which first loses any write that did not finish."""
         os.truncate(self._path, size := self._path.read_bytes().rfind(b"\n") + 1)
         state = state if size else "open"
-        self._write_header(self.header | {"files": self.header["files"] | {self._path.name: state}})
+        with self.turn():
+            self._write_header(self.header | {"files": self.header["files"] | {self._path.name: state}})
 
 
 def check_twin_stays(entry: Entry, discarded: Collection[str]) -> None:

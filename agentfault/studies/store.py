@@ -150,12 +150,12 @@ def read_header(folder: Path) -> dict[str, Any]:
     return header | {"files": header.get("files", {file_name(n): "closed" for n in range(1, last)})}
 
 
-def file_name(number: int) -> str:
-    return f"runs-{number:04}.jsonl"
+def file_name(number: int, tag: str = "") -> str:
+    return f"runs{tag}-{number:04}.jsonl"
 
 
-def last_number(folder: Path) -> int:
-    return max((int(path.stem[-4:]) for path in folder.glob("runs-[0-9][0-9][0-9][0-9].jsonl")), default=0)
+def last_number(folder: Path, tag: str = "") -> int:
+    return max((int(path.stem[-4:]) for path in folder.glob(f"runs{tag}-{'[0-9]' * 4}.jsonl")), default=0)
 
 
 def run_files(folder: Path) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -201,14 +202,20 @@ def latex(name: str, table: pd.DataFrame, note: str = "") -> str:
     filled = dict.fromkeys(head for _, rows in blocks for head in rows[0] if head not in _PAGE_ONLY)
     heads = [head for head in _LAYOUTS.get(name, ("", filled))[1] if head in filled] or [""]
 
-    def across(text: str) -> str:
-        return rf"\multicolumn{{{len(heads)}}}{{l}}{{{text}}} \\"
+    def across(style: str, text: str) -> list[str]:
+        return [rf"\multicolumn{{{len(heads)}}}{{l}}{{\{style} {_tex(part)}}} \\" for part in textwrap.wrap(text, 68)]
+
+    def line(row: dict[str, str]) -> list[str]:
+        """Intervals stand below their values, so that the table fits a page."""
+        parts = [row.get(head, "–").partition(" [") for head in heads]
+        below = [rf"{{\scriptsize {_tex('[' + rest)}}}" * bool(rest) for *_, rest in parts]
+        shown = [[_tex(value) for value, *_ in parts], *[below] * any(below)]
+        return [" & ".join(texts) + r" \\" for texts in shown]
 
     lines = [rf"\begin{{tabular}}{{l{'r' * (len(heads) - 1)}}}", r"\toprule", " & ".join(map(_tex, heads)) + r" \\"]
     for heading, rows in blocks or [("The study has no runs for this table.", [])]:
-        lines += [r"\midrule", across(rf"\emph{{{_tex(heading)}}}")]
-        lines += [" & ".join(_tex(row.get(head, "–")) for head in heads) + r" \\" for row in rows]
-    return "\n".join([*lines, r"\bottomrule", across(rf"\footnotesize {_tex(note)}"), r"\end{tabular}", ""])
+        lines += [r"\midrule", *across("itshape", heading), *(text for row in rows for text in line(row))]
+    return "\n".join([*lines, r"\bottomrule", *across("footnotesize", note), r"\end{tabular}", ""])
 
 
 def _tex(text: str) -> str:

@@ -32,10 +32,13 @@ def isolated(*command):
     return [*unshare, *user, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *map(str, command)]
 
 
+@pytest.mark.filterwarnings("ignore:The tools of your own")
 def test_two_nodes_give_the_rows_of_a_local_run_though_one_is_killed(model_folder, tmp_path):
     if not shutil.which("unshare") or subprocess.run(isolated("true"), capture_output=True).returncode:
         pytest.skip("This machine cannot make a network namespace.")
-    study = f"model = '{model_folder}'\ntasks = {{ name = 'classroom', n = 8 }}\nfaults = 9\nsettings.max_tokens = 8"
+    (tmp_path / "on_ray.py").write_text("from tests.campaigns.studies import tasks", encoding="utf-8")
+    named = "[{ name = 'classroom', n = 6 }, 'on_ray:tasks']"
+    study = f"model = '{model_folder}'\ntasks = {named}\nfaults = 9\nsettings.max_tokens = 8"
     for name in ("cluster", "local"):
         (tmp_path / f"{name}.toml").write_text(study, encoding="utf-8")
     on_cluster, local = tmp_path / "runs/cluster", tmp_path / "runs/local"
@@ -99,8 +102,11 @@ def test_what_exists_only_in_this_process_is_refused(model_folder, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ({}, {("gpus", 0): {"num_gpus": 1, "num_cpus": 4}, ("gpus", 1): {"num_gpus": 1, "num_cpus": 4}}),
-        ({"device_map": "auto"}, {("gpus", 0): {"num_gpus": 2, "num_cpus": 8}}),
+        (
+            {"device_map": "auto"},
+            {("gpus", 0): {"num_gpus": 1, "num_cpus": 4}, ("gpus", 1): {"num_gpus": 1, "num_cpus": 4}},
+        ),
+        ({"device_map": "auto", "large": True}, {("gpus", 0): {"num_gpus": 2, "num_cpus": 8}}),
         ({"device": "cpu"}, {("gpus", 0): {"num_cpus": 8}, ("cpus", 0): {"num_cpus": 4}}),
     ],
 )
@@ -108,4 +114,4 @@ def test_there_is_one_worker_for_each_gpu_or_node(monkeypatch, source, expected)
     nodes = {"head": {}, "gpus": {"CPU": 8, "GPU": 2}, "cpus": {"CPU": 4}, "dead": {"CPU": 8, "GPU": 8}}
     listed = [{"NodeID": name, "Alive": name != "dead", "Resources": has} for name, has in nodes.items()]
     monkeypatch.setattr(ray, "nodes", lambda: listed)
-    assert cluster._places(source) == expected
+    assert cluster._places(source, lambda _: 3 if source.get("large") else 1) == expected

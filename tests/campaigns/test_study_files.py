@@ -153,7 +153,7 @@ def test_the_dry_run_counts_and_warns_but_loads_and_writes_nothing(run, tmp_path
         ('tasks = "own.py:tsak"\nfaults = 1', "Did you mean 'task'?"),
         ('tasks = "own.py:pay"\nfaults = 1', "raised TypeError"),
         ('tasks = "gone.py:task"\nfaults = 1', "does not exist"),
-        ('tasks = "own.py:task"\nfaults = 1\naddress = "head:6379"', "'mine/pay' exists only here"),
+        ('tasks = "no_such.module:task"\nfaults = 1', "No module named 'no_such'"),
     ],
     ids=lambda value: ascii(value[-30:]),
 )

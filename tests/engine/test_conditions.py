@@ -49,7 +49,9 @@ def bounds_from(model, prompt, margin):
     return tuple(margin * peak for peak in reply.peaks), tuple(margin * peak for peak in reply.first_peaks)
 
 
-@pytest.mark.parametrize(("seed", "family"), [*enumerate(["granite", "gpt2", "qwen3", "qwen2", "qwen3_5", "qwen3_5_moe"])])
+@pytest.mark.parametrize(
+    ("seed", "family"), [*enumerate(["granite", "gpt2", "qwen3", "qwen2", "qwen3_5", "qwen3_5_moe"])]
+)
 @pytest.mark.slow
 def test_the_fast_engine_equals_the_plain_one(seed, family, logits_seen, monkeypatch):
     rng = random.Random(seed)

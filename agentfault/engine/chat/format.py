@@ -78,6 +78,10 @@ class ChatFormat:
         before, after = self._syntax.around_name
         return before + name + after if name else before
 
+    def thinks(self, thinking: bool | None) -> bool:
+        """Whether replies start with thinking under this setting."""
+        return self._opens_thinking[thinking] or (bool(self._switches) and thinking is True)
+
     def check_thinking(self, thinking: bool | None, reply_prefix: str = "") -> None:
         """Refuse a choice of `thinking` that the template cannot honour."""
         if thinking is not None and not self._switches:
