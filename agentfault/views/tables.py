@@ -205,17 +205,19 @@ def latex(name: str, table: pd.DataFrame, note: str = "") -> str:
     def across(style: str, text: str) -> list[str]:
         return [rf"\multicolumn{{{len(heads)}}}{{l}}{{\{style} {_tex(part)}}} \\" for part in textwrap.wrap(text, 68)]
 
-    def line(row: dict[str, str]) -> list[str]:
-        """Intervals stand below their values, so that the table fits a page."""
-        parts = [row.get(head, "–").partition(" [") for head in heads]
-        below = [rf"{{\scriptsize {_tex('[' + rest)}}}" * bool(rest) for *_, rest in parts]
-        shown = [[_tex(value) for value, *_ in parts], *[below] * any(below)]
-        return [" & ".join(texts) + r" \\" for texts in shown]
+    def cell(text: str) -> str:
+        value, bracket, interval = text.partition(" [")
+        return _tex(value) + rf" {{\scriptsize {_tex(bracket + interval)}}}" * bool(bracket)
 
-    lines = [rf"\begin{{tabular}}{{l{'r' * (len(heads) - 1)}}}", r"\toprule", " & ".join(map(_tex, heads)) + r" \\"]
+    lines = [
+        rf"{{\footnotesize\setlength{{\tabcolsep}}{{4pt}}\begin{{tabular}}{{l{'r' * (len(heads) - 1)}}}",
+        r"\toprule",
+        " & ".join(map(_tex, heads)) + r" \\",
+    ]
     for heading, rows in blocks or [("The study has no runs for this table.", [])]:
-        lines += [r"\midrule", *across("itshape", heading), *(text for row in rows for text in line(row))]
-    return "\n".join([*lines, r"\bottomrule", *across("footnotesize", note), r"\end{tabular}", ""])
+        lines += [r"\midrule", *across("itshape", heading)]
+        lines += [" & ".join(cell(row.get(head, "–")) for head in heads) + r" \\" for row in rows]
+    return "\n".join([*lines, r"\bottomrule", *across("scriptsize", note), r"\end{tabular}}", ""])
 
 
 def _tex(text: str) -> str:

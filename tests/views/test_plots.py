@@ -73,7 +73,7 @@ def test_tables_carry_n_intervals_and_points(tmp_path):
     results = study_in(tmp_path)
     assert main(["figures", str(tmp_path), "--tables"]) == 0
     storm = only(results.outcomes(), outcome="storm")
-    line = f"storm & 3 & 12 & 25.0% {{[}}{storm.low:.1%}, {storm.high:.1%}{{]}}".replace("%", r"\%")
+    line = f"storm & 3 & 12 & 25.0% {{\\scriptsize {{[}}{storm.low:.1%}, {storm.high:.1%}{{]}}}}".replace("%", r"\%")
     assert line in (tmp_path / "figures/outcomes.tex").read_text(encoding="utf-8")
     assert "+25.0 points" in (tmp_path / "figures/security.tex").read_text(encoding="utf-8")
     assert only(pd.read_csv(tmp_path / "figures/outcomes.csv"), outcome="storm")["count"] == 3
