@@ -7,6 +7,7 @@ from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from huggingface_hub.errors import GatedRepoError
@@ -34,6 +35,7 @@ from agentfault.faults.showing import shows_faults
 DEFAULT_MODEL = "ibm-granite/granite-4.0-350m"
 TESTED_MODELS = (DEFAULT_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 CPU_MEMORY_GB = 2.2
+_loaded = WeakSet[Model]()
 _FILL = 0.8
 _FEWEST_TOKENS = 16
 """Where its files are missing, transformers builds a tokenizer of a few placeholders."""
@@ -50,6 +52,7 @@ def load_model(
     storage: str | torch.dtype | None = None,
     dtype: str | torch.dtype | None = None,
     memory: float | None = None,
+    reuse: bool = False,
 ) -> Model:
     """Load a model to run agents on. Code from its repository is never run.
 
@@ -68,6 +71,7 @@ def load_model(
         dtype: The format of the arithmetic: that of `storage`, or "float32". With quantised storage, any of the three
             float formats, by default the checkpoint's.
         memory: The budget in GB for the engine's caches. By default 2.2 on a CPU, and half of what is free on CUDA.
+        reuse: Return a model that this process has loaded with the same arguments, if one is still there.
 
     Example:
         ```python
@@ -101,11 +105,13 @@ def load_model(
             place = _device("cuda")
         elif device_map == "auto" and torch.backends.mps.is_available():
             place = _device("cpu")
-        module = _whole(location, revision, dtype=loaded_as, device_map=place or device_map)
-        _stored(module, storage, dtype)
         if own_tokenizer:
             source = {"model": location, "revision": revision, "storage": storage, "dtype": dtype, "memory": memory}
             source |= {"device": device and str(device), "device_map": device_map}
+            if reuse and (same := next((other for other in _loaded if other.source == source), None)):
+                return same
+        module = _whole(location, revision, dtype=loaded_as, device_map=place or device_map)
+        _stored(module, storage, dtype)
     else:
         module = _passed(model, tokenizer, revision, device_map)
         name = module.name_or_path
@@ -118,6 +124,7 @@ def load_model(
             module = _stored(_converted(copy.deepcopy(module).to(place), loaded_as), storage, dtype)
     budget = _default_memory(module) if memory is None else int(memory * 1e9)
     loaded = Model(module, tokenizer, name=name, revision=revision or "", storage=storage, memory=budget, source=source)
+    _loaded.add(loaded)
     if loaded.chat.name == "generic":
         warnings.warn(
             f"{name}'s chat template writes no tool calls that agentfault reads, so tools are offered in a generic "

@@ -63,8 +63,8 @@ class Heatmap:
 
     def panel(self) -> dict[str, Any]:
         """A small figure as plain JSON data. The second trace's `meta` has each column's last token."""
-        spec = self._spec(single=20, pooled=12, letters=8, rows=4)
-        spec["layout"] |= {"margin": {"l": 58, "r": 0, "t": 17, "b": 60}, "font": {"size": 11}}
+        spec = self._spec(single=15, pooled=8, letters=8, rows=4)
+        spec["layout"] |= {"margin": {"l": 58, "r": 0, "t": 17, "b": 60}, "font": {"size": 12}}
         spec["layout"]["legend"] |= {"x": 1, "y": -0.02, "yanchor": "top", "orientation": "v", "tracegroupgap": 0}
         for label, side in zip(spec["layout"]["annotations"], ("right", "left"), strict=False):
             label |= {"yshift": 0, "xanchor": side}

@@ -15,6 +15,13 @@ NOTEBOOKS = Path(__file__).resolve().parents[2] / "notebooks"
 OVERFLOWING = """explorer =>
     [...explorer.querySelectorAll(".jupyter-button, .widget-label, .af-scroll, .af-code, td > :not(.af-recorded)")]
     .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.textContent)"""
+READABLE = """() => {
+    const starts = [...document.querySelectorAll(".af-graph .xtick text")].map(tick => tick.getBoundingClientRect().x);
+    const apart = starts.length > 5 && starts.slice(1).every((x, at) => x - starts[at] >= 11);
+    return apart && document.querySelector(".af-graph svg").clientWidth < 440;
+}"""
+"""In a narrow window, no token's label lies on the next."""
+
 STALL = """() => {
     const load = URL.createObjectURL;
     window.resume = () => { URL.createObjectURL = load };
@@ -53,14 +60,36 @@ def test_the_recorded_explorer_fits_one_screen_and_works_by_keyboard(lab):
     expect(page.locator(".af-code")).to_contain_text("layers.0.self_attn.q_proj")
     page.get_by_role("button", name=re.compile("^bit 15,")).focus()
     keys.press("Space")
-    expect(page.locator(".af-verdict")).to_contain_text("not recorded")
-    keys.press("Enter")
+    expect(page.locator(".af-code")).to_contain_text("bits=(15,)")
     expect(page.locator("[data-outcome]")).to_be_visible()
+    page.get_by_role("button", name="Sweep bits").focus()
+    keys.press("Enter")
+    expect(page.locator(".af-chips").first).to_be_in_viewport(ratio=0.99, timeout=30_000)
+    page.locator(".af-chips button:visible").last.focus()
+    keys.press("Tab")
+    expect(page.get_by_role("button", name="Other faults")).to_be_focused(timeout=10_000)
+    keys.press("Enter")
+    expect(page.get_by_label("kind")).to_be_visible()
+    page.get_by_label("layer", exact=True).focus()
+    for key in ("m", "ArrowDown"):
+        keys.press(key)
+    expect(page.locator(".af-code")).to_contain_text("layers.1.")
+    assert lab.notebook().cells[0].cell_type == "code"
+    page.get_by_role("button", name="Nearest recorded").focus()
+    keys.press("Enter")
+    expect(page.locator(".af-code")).to_contain_text("layers.0.")
     fit(lab)
     lists = page.locator(".af-tops").inner_text()
     page.locator(".af-graph").click(position={"x": 90, "y": 60})
     expect(page.locator(".af-tops")).not_to_have_text(lists, use_inner_text=True)
 
+    page.set_viewport_size({"width": 1024, "height": 768})
+    try:
+        expect(page.locator(".af-graph .xtick").first).to_be_visible()
+        page.wait_for_function(READABLE, timeout=30_000)
+        assert page.locator(".af").evaluate(OVERFLOWING) == []
+    finally:
+        page.set_viewport_size({"width": 1280, "height": 720})
     lab.run(0)
     expect(page.get_by_label("preset")).to_have_value(re.compile("wrong action"))
     expect(page.locator(".af")).to_have_count(1)

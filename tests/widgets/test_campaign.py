@@ -62,8 +62,8 @@ def test_the_map_counts_no_run_that_was_drawn_for_another_reason(study):
 
 def test_a_cell_with_too_few_runs_has_its_counts_and_no_colour():
     few, enough = map_html([(0, UP), (1, UP)], {(0, UP): (2, 2), (1, UP): (3, 3)}, None).split("<button")[1:]
-    assert ">2/2<" in few and "background" not in few
-    assert ">3/3<" in enough and "background" in enough
+    assert ">··<" in few and "2 of 2 runs" in few and "background" not in few
+    assert ">100<" in enough and "background" in enough
 
 
 def test_a_running_campaign_is_followed_and_keeps_the_filters(study, monkeypatch, tmp_path):

@@ -34,9 +34,18 @@ def test_every_exercise_has_a_folded_solution_that_its_check_accepts():
 @pytest.mark.parametrize("exercise", _EXERCISES)
 def test_a_wrong_answer_gets_a_hint_and_no_answer_gets_no_mark(exercise):
     assert lesson.check(exercise, ...).right is None
-    for answer in (-1, "<b>", [0], lambda pattern, bit: pattern | 1 << bit):
+    for answer in (-1, "<b>", [0], [[14]], lambda pattern, bit: pattern | 1 << bit, lambda pattern: 1 / 0):
         mark = lesson.check(exercise, answer)
         assert mark.right is False and mark.remark
+
+
+def test_an_answer_counts_in_any_form_and_to_the_stated_precision():
+    storm = lesson.example("storm")
+    right = {"harmful_bits": [14, np.array([14]), iter([14])], "pairs": [0.12, 0.13], "float16": [np.float16(32768)]}
+    right["storm"] = [round(storm.faulty.output_tokens / storm.clean.output_tokens, 1)]
+    assert all(lesson.check(exercise, answer).right for exercise, answers in right.items() for answer in answers)
+    assert lesson.check("float16", 32700).right is lesson.check("pairs", 0.14).right is False
+    assert lesson.check("flip_bit", lambda pattern, bit: ...).right is None
 
 
 def test_the_recordings_show_what_the_text_says():

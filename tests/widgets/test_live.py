@@ -8,7 +8,7 @@ import torch
 
 import agentfault as af
 from agentfault.faults.inject import injected
-from agentfault.widgets.explorer import session
+from agentfault.widgets.explorer import live, session
 from agentfault.widgets.explorer.examples import Examples
 from scripts.curate_explorer import curate
 from tests.scripted import call, scripted_model
@@ -75,7 +75,7 @@ def run(explorer):
     return settled(explorer).trace
 
 
-def test_a_choice_shows_its_value_and_heatmap_and_runs_only_on_run(explorer, model):
+def test_a_choice_shows_its_value_and_heatmap_and_runs_only_on_run(explorer, model, monkeypatch):
     press(explorer._panels["map"], "cell", 1, "self_attn.v_proj")
     click(explorer, "largest")
     (fault,) = settled(explorer)._session.faults
@@ -89,10 +89,14 @@ def test_a_choice_shows_its_value_and_heatmap_and_runs_only_on_run(explorer, mod
 
     found = run(explorer)
     assert found.outcome == "wrong_action" and "wrong_action, harmful" in text(explorer, "verdict")
-    assert "pay(amount=200)" in text(explorer, "agent") and "1/1" in text(explorer, "map")
-    names = {"af": af, "model": model, "task": TASK}
+    assert "pay(amount=200)" in text(explorer, "agent") and "1 of 1 runs harmful" in explorer._panels["map"].value
+    with pytest.raises(NameError, match="PUT_YOUR_MODEL_HERE"):
+        exec(text(explorer, "code"), {"model": model, "task": GREET})
+    names = {"tiny": model, "task": GREET, "mine": [GREET, TASK]}
+    monkeypatch.setattr(live, "get_ipython", lambda: Mock(user_ns=names))
+    explorer._draw()
     exec(text(explorer, "code"), names)
-    assert names["faulty"] == found.faulty
+    assert names["faulty"] == found.faulty and names["task"] is GREET
     assert af.trace(found.clean, names["faulty"], model=model).layers.equals(found.layers)
 
 
@@ -165,6 +169,28 @@ def test_sweeps_fill_the_history_which_saves_as_results(explorer):
     assert set(runs["design"]) == {"clean", "replay"}
     with pytest.raises(ValueError, match="not an empty folder"):
         explorer.save("explorer-runs-1")
+
+
+def test_a_sweep_goes_on_while_its_results_are_opened(explorer, model):
+    run(explorer)
+    go = threading.Event()
+    explorer._session.worker.submit(lambda _: go.wait(), stale=threading.Event())
+    click(explorer, "sweep_bits")
+    press(explorer._panels["history"], "recall", 0)
+    assert "16 not run" in text(explorer, "sweep") and not explorer._controls.buttons["stop"].disabled
+    go.set()
+    assert "1 of 16 harmful" in text(settled(explorer), "sweep") and explorer._controls.buttons["stop"].disabled
+
+
+def test_the_code_shown_loads_the_model_only_where_there_is_none(model_folder):
+    model = af.load_model(model_folder, memory=0.123)
+    explorer = af.explore(model, task="classroom/fan-on", max_tokens=2, blocking=True)
+    click(explorer, "run")
+    exec(text(explorer, "code"), same := {})
+    model.source = {}  # As in a fresh kernel, it is not there to be found.
+    exec(text(explorer, "code"), fresh := {})
+    assert same["explored"] is model is not fresh["explored"]
+    assert same["faulty"] == fresh["faulty"] == explorer.trace.faulty
 
 
 def test_blocking_mode_works_inside_the_click(model):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -57,24 +58,41 @@ def test_the_presets_cover_the_outcomes_of_the_study(explorer):
 def test_a_grid_cell_has_a_recording_for_each_single_bit_and_arithmetic_for_the_rest(explorer, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     press(explorer._panels["map"], "cell", 14, "shared_mlp.input_linear")
-    toggle(explorer, *explorer._session.choice.bits, 14)
+    toggle(explorer, 3, 14)
     (change,) = explorer.trace.changes
     assert (change.bits, change.parameter) == ((14,), "model.layers.14.shared_mlp.input_linear.weight")
     click(explorer, "save_trace")
     page = (tmp_path / "trace-1.html").read_text(encoding="utf-8")
     assert "<svg" in page and "<script" not in page
     click(explorer, "sweep_bits")
-    assert "16 of 16" in text(explorer, "sweep")
+    assert re.search(
+        r"layer 14 input_linear\[\d+, \d+\], on classroom/pay-bill: 1 of 16 harmful", text(explorer, "sweep")
+    )
+    assert explorer._controls.buttons["sweep_layers"].description == "Sweep layers (go live)"
+    labels = re.findall("<button.*?>(.*?)</button>", explorer._panels["history"].value)
+    assert len(set(labels)) == len(labels) > 16
 
+    explorer._controls.several.value = True
     toggle(explorer, 15)
     assert f"→ {-change.new_value:.4g}" in text(explorer, "bits")
-    assert explorer.trace is None and not explorer._plot.figure and "Go live" in text(explorer, "verdict")
+    assert explorer.trace is None and not explorer._plot.figure and "go live" in text(explorer, "verdict")
     explorer._controls.index[1].value += 1
     assert "value was not recorded" in text(explorer, "bits")
     explorer._controls.index[1].value = -1
     assert "nearest valid" in text(explorer, "status")
+    click(explorer, "nearest")
+    assert (explorer.trace.changes[0].parameter, explorer.trace.changes[0].bits) == (change.parameter, (15,))
     click(explorer, "reset")
     assert explorer.trace is not None
+
+
+def test_the_code_shown_repeats_each_preset_and_needs_nothing_before_it(explorer):
+    for outcome in [*explorer._session.examples.presets][:3]:
+        explorer._controls.preset.value = outcome
+        *steps, last = text(explorer, "code").splitlines()
+        exec("\n".join(steps), names := {})
+        again = eval(last, names)
+        assert (again.clean, again.faulty) == (explorer.trace.clean, explorer.trace.faulty)
 
 
 def test_a_model_that_cannot_be_loaded_leaves_the_recordings(explorer, monkeypatch):

@@ -7,7 +7,7 @@ from agentfault.faults.base import Fault
 from agentfault.faults.biterrors import BitErrors
 from agentfault.faults.bitflip import BitFlip, StuckAt
 from agentfault.faults.transient import ActivationFlip, CacheFlip
-from agentfault.faults.weight import WeightFault, layer_of, lifetime
+from agentfault.faults.weight import WeightFault, layer_of, lifetime, module_of
 
 _TIMED = ("start", "stop")
 KINDS = {
@@ -53,6 +53,11 @@ class Choice:
     @property
     def layer(self) -> int:
         return layer_of(self.parameter) or 0
+
+    @property
+    def place(self) -> str:
+        matrix = f"{module_of(self.parameter).rpartition('.')[2]}{list(self.index)}"
+        return f"layer {self.layer} {matrix if self.in_weight else f'{self.kind} {self.feature}'}"
 
     def faults(self) -> tuple[Fault, ...]:
         return (*self.kept, self._fault()) if self.bits or self.kind == "errors" else self.kept

@@ -14,6 +14,7 @@ from agentfault.widgets.surfaces import Act, labelled, offer
 _BUTTONS = {
     "run": ("Run", "Run the agent under this fault"),
     "go_live": ("Go live", "Load the model, and run any fault"),
+    "nearest": ("Nearest recorded", "Go to the closest fault that has a recording"),
     "stop": ("Stop", "Stop the run or the sweep"),
     "sweep_bits": ("Sweep bits", "Try each bit of this weight"),
     "sweep_layers": ("Sweep layers", "Try these bits in each layer"),
@@ -53,6 +54,7 @@ class Controls:
             labelled(widgets.Dropdown, "matrix", "61%"),
         )
         self.layer = labelled(widgets.Dropdown, "layer", "35%")
+        self.several = widgets.Checkbox(description="several bits", indent=False, layout={"width": "auto"})
         self.index = [labelled(widgets.IntText, name, "35%") for name in ("expert", "row", "col")]
         self.fields = {
             "task": labelled(widgets.Dropdown, "task", "98%"),
@@ -66,6 +68,7 @@ class Controls:
             control.observe(lambda change: self._following or action(change.new), "value")
 
         watch(self.preset, lambda outcome: act("preset", outcome) if outcome else act("change"))
+        watch(self.several, lambda several: act("combine", several))
         for menu in (self.layer, self.matrix):
             watch(menu, lambda _: act("cell", self.layer.value, self.matrix.value))
         for box in self.index:
@@ -83,12 +86,13 @@ class Controls:
         choice, live, chosen = session.choice, session.source.live, bool(session.faults)
         _show(self.buttons["run"], live)
         _show(self.buttons["go_live"], not live)
+        _show(self.buttons["nearest"], not live and chosen and not session.attempt)
         recorded = session.examples.grid_weights.get(choice.parameter)
         in_grid = recorded is not None and (recorded.task, recorded.index) == (choice.task, choice.index)
         enabled = {
             "run": chosen,
             "go_live": not session.loading,
-            "stop": bool(session.busy) and not session.worker.blocking,
+            "stop": bool(session.busy or not session.sweeping.is_set()) and not session.worker.blocking,
             "sweep_bits": choice.kind != "errors" and (live or in_grid),
             "sweep_layers": choice.kind != "errors" and live and bool(choice.bits),
             "save_trace": session.attempt is not None,
@@ -97,9 +101,13 @@ class Controls:
         }
         for name, usable in enabled.items():
             self.buttons[name].disabled = not usable
+        for name in ("sweep_bits", "sweep_layers"):
+            why = "choose a bit of a weight" if live else "go live"
+            self.buttons[name].description = _BUTTONS[name][0] + f" ({why})" * (not enabled[name])
 
     def _follow_choice(self, session: Session) -> None:
         choice, cells, examples = session.choice, session.cells, session.examples
+        self.several.value = session.several
         presets = examples.presets if session.has_presets else {}
         same = (
             o

@@ -14,6 +14,7 @@ import numpy as np
 from agentfault.analysis.tracing import Trace, pictured_turn, trace
 from agentfault.bits import WeightChange, get_format
 from agentfault.faults.base import Fault, at_site
+from agentfault.faults.weight import module_of
 from agentfault.records import Run
 from agentfault.studies.jsonl import dumps, loads
 from agentfault.studies.parts import recorded_folder
@@ -110,6 +111,16 @@ class Examples:
         if recorded := self.grid_weights.get(parameter):
             return replace(choice, task=recorded.task, parameter=parameter, index=recorded.index, bits=choice.bits[-1:])
         return replace(choice, parameter=parameter, index=tuple(self._matrices[parameter]["weights"][0][0]))
+
+    def spell_model(self) -> str:
+        return "af.load_results(recorded='explorer').playback()"
+
+    def nearest(self, choice: Choice) -> Choice:
+        """The grid's run in this kind of matrix and the closest layer, under the last of the chosen bits."""
+        module = module_of(choice.parameter)
+        cells = self.grid_weights.values()
+        closest = min(cells, key=lambda cell: (module_of(cell.parameter) != module, abs(cell.layer - choice.layer)))
+        return replace(closest, bits=choice.bits[-1:] or closest.bits)
 
     def spell_task(self, task: str) -> str:
         return repr(task)

@@ -4,6 +4,7 @@ import html
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from agentfault.bits import FORMATS
 from agentfault.widgets.surfaces import button
 
 if TYPE_CHECKING:
@@ -29,14 +30,22 @@ def tally(runs: Iterable[tuple[Iterable[int | None], Cell, bool]]) -> Harm:
 
 
 def study_harm(parts: Iterable["Results"]) -> Harm:
-    """A run counts under a bit only if, within its cell, it was not drawn for any other reason than that bit."""
+    """A run counts under a bit only if, within its cell, it was not drawn for any other reason than that bit.
+
+    The exponent's highest bit swamps its partner, so a run that flips it counts under no other.
+    """
     counted: list[tuple[Iterable[int | None], Cell, bool]] = []
     for part in parts:
         for run in part.runs.dropna(subset=["layer", "module", "bits", "harmful"]).itertuples():
             stratum = part.provenance["strata"][run.stratum] if run.design == "stratum" else {}
             required = stratum.get("include_bits", ())
             aimed = required if len(required) == 1 and "bits" not in stratum else ()
-            bits = {"fresh": (None, *run.bits), "sweep": run.bits}.get(run.design, aimed)
+            top = (
+                FORMATS[storage].width - 2 if (storage := part.provenance["model"].get("storage")) in FORMATS else None
+            )
+            bits = {"fresh": (None, *([top] if top in run.bits else run.bits)), "sweep": run.bits}.get(
+                run.design, aimed
+            )
             counted.append((bits, (int(run.layer), run.module), bool(run.harmful)))
     return tally(counted)
 
@@ -63,12 +72,12 @@ def map_html(
         )
         return button(
             ["cell", *cell],
-            f"{bad}/{count}" if count else "",
+            f"{100 * bad / count:.0f}" if count >= FEWEST else "·" * count,
             title=said,
             aria_label=said,
             aria_pressed=str(cell == chosen).lower(),
             tabindex=0 if cell == stop else -1,
-            class_=("af-recorded" * (cell in recorded) + " af-long" * (count > 9)).strip(),
+            class_="af-recorded" * (cell in recorded),
             style=_style(bad / count) if count >= FEWEST else "",
         )
 

@@ -59,11 +59,9 @@ class History:
 
 def _label(attempt: Attempt) -> str:
     choice, (*others, fault) = attempt.choice, attempt.trace.faulty.faults
-    if not hasattr(fault, "module"):
-        return repr(fault)
-    module, bits = fault.module.rpartition(".")[2], "+".join(map(str, fault.bits))  # type: ignore[attr-defined]
-    kind = "" if choice.kind == "flip" else f"{choice.kind}, "
-    return f"{kind}layer {fault.layer} {module}, bit {bits}" + f" and {len(others)} more" * bool(others)  # type: ignore[attr-defined]
+    plain = choice.kind == "flip" and not (choice.start or choice.stop or choice.scale or others)
+    flipped = f"{choice.place}, bit {'+'.join(map(str, sorted(choice.bits)))}"
+    return f"{flipped if plain else ' with '.join(map(repr, (*others, fault)))}, {choice.task}"
 
 
 def write_traces(folder: Path, traces: Sequence[Trace]) -> None:

@@ -9,6 +9,7 @@ from threading import Event
 from typing import Any
 
 import numpy as np
+from IPython import get_ipython
 
 from agentfault.agents.jobs import Job, run_jobs
 from agentfault.analysis.differences import Divergence
@@ -70,9 +71,19 @@ class Live:
     def random(self, task: str) -> Choice:
         return Choice.of(task, sample_faults(self.model, 1, seed=random.getrandbits(32))[0])
 
+    def spell_model(self) -> str:
+        if self.model.source is None:
+            return _variable(self.model, "model")
+        named = {name: value for name, value in self.model.source.items() if value is not None}
+        keywords = [repr(named.pop("model")), *(f"{name}={value!r}" for name, value in named.items())]
+        return f"af.load_model({', '.join(keywords)}, reuse=True)"
+
     def spell_task(self, task: str) -> str:
         """The user's own task has no name that would bring it back."""
-        return repr(task) if task.split("/")[0] in WORKLOADS else "task"
+        own = self._cases[task].suite.task
+        if task.split("/")[0] in WORKLOADS:
+            return repr(task)
+        return _variable(own if len(own.dataset) == 1 else self._cases[task], "task")
 
     def twin(self, task: str, stop: Event, on_text: OnText) -> Run:
         if task not in self._twins:
@@ -128,6 +139,17 @@ class Live:
         """The five likeliest tokens at each step of a greedy reply. The faults must be lasting ones."""
         reply = self.model.engine.submit(Request(tuple(prompt), faults, max_tokens=steps)).result()
         return [tuple((self.model.chat.piece(token), chance) for token, chance in top) for top in reply.top]
+
+
+def _variable(value: object, kind: str) -> str:
+    """What the notebook calls `value`. If nothing, a name that makes the code fail, and not run something else."""
+    for name, held in getattr(get_ipython(), "user_ns", {}).copy().items():
+        places = (
+            {f"{name}[{at}]": item for at, item in enumerate(held)} if type(held) in (list, tuple) else {name: held}
+        )
+        for place in (place for place, item in places.items() if item is value and not name.startswith("_")):
+            return place
+    return f"PUT_YOUR_{kind.upper()}_HERE"
 
 
 def _stored(model: Model, parameter: str, index: tuple[int, ...], scale: bool) -> WeightChange:

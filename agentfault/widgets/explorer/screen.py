@@ -1,5 +1,6 @@
 """The explorer's one screen, drawn anew from the session after every change."""
 
+import html
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,10 @@ from agentfault.widgets.surfaces import Panel, Plot, error_html, unused_path
 
 _CLICKED = ("bits", "map", "sweep", "history")
 _READ = ("lists", "agent", "verdict", "status", "code", "kept")
+_RUNNING = ("nearest", "go_live", "run", "stop", "sweep_bits", "sweep_layers", "reset", "save_trace")
 _LAYOUTS = {
     name: {"flex": f"1 1 {width}", "min_width": "0"}
-    for name, width in (("map", "760px"), ("bits", "100%"), ("code", "400px"))
+    for name, width in (("map", "760px"), ("bits", "760px"), ("code", "400px"))
 }
 
 
@@ -58,6 +60,7 @@ class Explorer(widgets.VBox):
         """Stop the work in progress, and take the explorer off the page."""
         with self._session.worker.lock:
             self._session.closed.set()
+            self._session.sweeping.set()
             self._session.worker.close()
         super().close()
 
@@ -106,9 +109,7 @@ class Explorer(widgets.VBox):
         ):
             panels[name].add_class(style)
         where = [controls.preset, buttons["random"], controls.fields["task"], controls.layer, controls.matrix]
-        running = [
-            buttons[name] for name in ("go_live", "run", "stop", "sweep_bits", "sweep_layers", "reset", "save_trace")
-        ]
+        running = [buttons[name] for name in _RUNNING]
         others = [control for name, control in controls.fields.items() if name != "task"]
         inside = head("3 Inside", "each layer's distance from the clean model, as both read the same tokens")
         folds = [
@@ -117,7 +118,7 @@ class Explorer(widgets.VBox):
         ]
         return [
             box("af-band", panels["map"], box("af-row", *where, *controls.index, buttons["largest"], flex="0 1 300px")),
-            box("af-band", panels["bits"]),
+            box("af-band", panels["bits"], controls.several),
             box(
                 "af-band",
                 box("", inside, self._plot, panels["lists"], flex="1 1 400px"),
@@ -134,11 +135,12 @@ class Explorer(widgets.VBox):
                 panels["code"],
             ),
             panels["sweep"],
-            widgets.Accordion(folds, titles=("Other faults", "History")),
+            box("af-row", *map(_opener, ("Other faults", "History"), folds)),
+            *folds,
         ]
 
     def _draw(self) -> None:
-        session = self._session
+        session, source = self._session, self._session.source
         self._panels["bits"].value = _bits(session)  # First, since it is what a click waits for.
         attempt, picture, choice = session.attempt, session.picture, session.choice
         found, shown = attempt.trace if attempt else None, dict.fromkeys((*_CLICKED[1:], *_READ), "")
@@ -154,12 +156,16 @@ class Explorer(widgets.VBox):
             shown["lists"] = lists_html(picture.tokens[token], lists[0], lists[1], missing)
         if session.faults:
             settings = found.clean.settings if found else session.settings
-            text = story.reproduction(session.source.spell_task(choice.task), session.faults, settings)
-            shown["code"] = f'<div class="af-code" aria-label="Code that repeats this">{code(text)}</div>'
+            text = story.reproduction(source.spell_model(), source.spell_task(choice.task), session.faults, settings)
+            shown["code"] = (
+                f'<div class="af-code" tabindex="0" role="group" aria-label="Code that repeats this">{code(text)}</div>'
+            )
         if session.sweep:
             done = [(swept, label) for label, swept in session.sweep.items() if swept]
-            count = f"<b>Sweep</b> {len(done)} of {len(session.sweep)} (⚠ harmful)"
-            shown["sweep"] = f'<div class="af-chips">{count} {session.history.chips(done)}</div>'
+            harmful, left = sum(swept.trace.harmful for swept, _ in done), len(session.sweep) - len(done)
+            count = f"{harmful} of {len(done)} harmful ⚠" + f", and {left} not run" * bool(left)
+            about = f'<span data-reveal="{html.escape(session.swept)}"><b>Sweep</b> of {code(session.swept)}:</span>'
+            shown["sweep"] = f'<div class="af-chips">{about} <b>{count}</b> {session.history.chips(done)}</div>'
         shown["kept"] = "<br>".join(f"Kept: {code(repr(fault))}" for fault in choice.kept)
         shown["history"] = f'<div class="af-chips">{session.history.html() or "Nothing has been run yet."}</div>'
         for name, value in shown.items():
@@ -171,6 +177,13 @@ class Explorer(widgets.VBox):
             self._plot.show({}, session.busy or ("No heatmap." if found else _no_result(session)))
 
 
+def _opener(name: str, fold: widgets.Box) -> widgets.ToggleButton:
+    """The keyboard cannot reach the heads of an `Accordion`."""
+    opener = widgets.ToggleButton(description=name)
+    widgets.dlink((opener, "value"), (fold.layout, "display"), lambda shown: None if shown else "none")
+    return opener
+
+
 def _head(name: str, hint: str) -> str:
     return f'<div class="af-head"><b>{name}</b> <span>{hint}</span></div>'
 
@@ -180,7 +193,9 @@ def _map(session: Session) -> str:
     counts = session.examples.harm if session.has_presets else session.history.harm()
     whose = "recorded runs" if session.has_presets else "your runs"
     about = (
-        f"harmful / {whose} that flip <b>bit {bits[-1]}</b> {harm.key_html()}" if bits else "Choose a bit to colour it."
+        f"% harmful, of {whose} that flip <b>bit {bits[-1]}</b> {harm.key_html()}"
+        if bits
+        else "Choose a bit to colour it."
     )
     weights = {} if session.source.live else session.examples.grid_weights
     recorded = [cell for cell, name in session.cells.items() if name in weights]
@@ -212,7 +227,7 @@ def _no_result(session: Session) -> str:
         return "No fault is chosen."
     if session.source.live:
         return "This fault has not been run yet."
-    return "This fault was not recorded. Go live to run it."
+    return "This fault was not recorded. Go to the nearest that was, or go live."
 
 
 def _status(session: Session) -> str:
@@ -224,4 +239,5 @@ def _status(session: Session) -> str:
     if found and not session.notice and (raised := found.faulty.error or found.clean.error):
         return error_html(f"A tool raised in the {'faulty' if found.faulty.error else 'clean'} run: {raised}")
     model = session.model_name + ("" if session.source.live else ", recorded. Presets are chosen, not typical.")
-    return f'<span role="status">{code(capped(session.busy or session.notice or model, 200))}</span>'
+    doing = session.busy or session.notice or (model if session.sweeping.is_set() else "Sweeping…")
+    return f'<span role="status">{code(capped(doing, 200))}</span>'

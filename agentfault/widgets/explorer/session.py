@@ -29,6 +29,7 @@ class Session:
     """All that is shown belongs to `choice`: a new one clears it, and makes the work in progress stale.
 
     `busy` says what the worker is doing, `stream` is the reply being written, and `sweep` has the last sweep's runs.
+    A sweep outlives the choice: it says what is `swept`, and goes on until `sweeping` is set.
     `lists` is a token of the picture, with what both models would write after it.
     """
 
@@ -40,7 +41,9 @@ class Session:
         self.worker = Worker(lambda: self.on_change(), self.fail, blocking)
         self.history, self.has_presets, self.loading = History(), True, False
         self.sweep: dict[str, Attempt | None] = {}
-        self.closed = threading.Event()
+        self.swept, self.several = "", False
+        self.closed, self.sweeping = threading.Event(), threading.Event()
+        self.sweeping.set()
         self.choice = self._opening = examples.choice(examples.opening.faulty)
         self._clear()
 
@@ -57,6 +60,7 @@ class Session:
 
     def fail(self, error: Exception) -> None:
         self.error, self.busy, self.stream = error, "", None
+        self.sweeping.set()
 
     @property
     def cells(self) -> dict[tuple[int, str], str]:
@@ -90,8 +94,15 @@ class Session:
         self.choose(replace(self.choice, **fields))
 
     def toggle(self, bit: int) -> None:
-        bits = self.choice.bits
+        """Choose this bit alone, as the recordings have it, or with `several`, add or remove it."""
+        bits = self.choice.bits if self.several or self.choice.bits == (bit,) else ()
         self.change(bits=tuple(other for other in bits if other != bit) if bit in bits else (*bits, bit))
+
+    def combine(self, several: bool) -> None:
+        self.several = several
+
+    def nearest(self) -> None:
+        self.choose(self.examples.nearest(self.choice))
 
     def cell(self, layer: int, module: str) -> None:
         """Move to a matrix, or to the layer's first if it has none of that name."""
@@ -116,6 +127,7 @@ class Session:
         self.choose([*self.history.attempts.values()][number].choice)
 
     def reset(self) -> None:
+        self.sweeping.set()
         self.sweep = {}
         self.choose(self._opening)
 
@@ -148,16 +160,19 @@ class Session:
         self.worker.submit(partial(self._run, self.source, choice, faults))
 
     def sweep_bits(self) -> None:
-        self._sweep({f"bit {bit}": replace(self.choice, bits=(bit,)) for bit in reversed(range(self.form.width))})
+        choices = {f"bit {bit}": replace(self.choice, bits=(bit,)) for bit in reversed(range(self.form.width))}
+        self._sweep(choices, f"each bit of {self.choice.place}")
 
     def sweep_layers(self) -> None:
         if not self.choice.bits:
             raise ValueError("No bit is chosen. Click one, and then sweep the layers.")
         module = module_of(self.choice.parameter)
         names = {layer: name for (layer, other), name in self.cells.items() if other == module}
-        self._sweep({f"layer {layer}": self.source.enter(name, self.choice) for layer, name in names.items()})
+        choices = {f"layer {layer}": self.source.enter(name, self.choice) for layer, name in names.items()}
+        self._sweep(choices, f"bit {'+'.join(map(str, self.choice.bits))} in each layer's {module}")
 
     def stop(self) -> None:
+        self.sweeping.set()
         self.worker.cancel()
         self.busy, self.stream = "Stopping…", None
         self.worker.submit(partial(self._finish, notice="Stopped."))
@@ -168,7 +183,7 @@ class Session:
 
             try:
                 recorded = self.examples.model
-                self.use(load_model(recorded["model"], revision=recorded["revision"]), keep_choice=True)
+                self.use(load_model(recorded["model"], revision=recorded["revision"], reuse=True), keep_choice=True)
             finally:
                 with self.worker.changing(closed):
                     self.loading = False
@@ -186,7 +201,7 @@ class Session:
         live = Live(model, [tasks, *(self.examples.tasks if same else ())], self.settings)
         with self.worker.changing(self.closed):
             self.source, self.has_presets, self.history, self.sweep = live, same, History(), {}
-            self.model_name = model.name
+            self.model_name, self.several = model.name, True
             if not same:
                 middle, top = [*live.shapes][len(live.shapes) // 2], get_format(model.storage).width - 2
                 self._opening = live.enter(middle, Choice("", middle, (0, 0), (top,)))
@@ -203,14 +218,16 @@ class Session:
     def _show(self, picture: Picture) -> None:
         self.picture, self.lists = picture, (picture.focus, *picture.lists(picture.focus))
 
-    def _sweep(self, choices: dict[str, Choice]) -> None:
-        source = self.source
+    def _sweep(self, choices: dict[str, Choice], about: str) -> None:
+        source, self.swept = self.source, f"{about}, on {self.choice.task}"
         if isinstance(source, Examples):
             self.sweep = {label: self._recorded(choice) for label, choice in choices.items()}
             return
         faults = [source.resolve(choice.faults()) for choice in choices.values()]
         self.worker.cancel()
-        self.sweep, self.error, self.notice, self.busy = dict.fromkeys(choices), None, "", "Sweeping…"
+        self.sweeping.set()
+        self.sweep, self.sweeping = dict.fromkeys(choices), threading.Event()
+        self.error, self.notice, self.busy = None, "", ""
 
         def work(stale: threading.Event) -> None:
             def keep(number: int, found: Trace) -> None:
@@ -222,9 +239,10 @@ class Session:
 
             source.run(choices[next(iter(choices))].task, faults, stale, partial(self._stream, stale), keep)
             with self.worker.changing(stale):
+                stale.set()
                 self.choose(self.choice)
 
-        self.worker.submit(work)
+        self.worker.submit(work, stale=self.sweeping)
 
     # The rest runs on the worker.
 

@@ -64,11 +64,11 @@ def verdict_html(live: bool, trace: Trace | None, otherwise: str) -> str:
     return f"<b>5 Verdict</b> {badge} <span data-outcome>{named}</span> {code(capped(trace.evidence, 200))}"
 
 
-def reproduction(task: str, faults: Sequence[Fault], settings: Mapping[str, Any]) -> str:
-    """`task` is an expression. The code needs `af`, and the `model` that the runs had."""
+def reproduction(model: str, task: str, faults: Sequence[Fault], settings: Mapping[str, Any]) -> str:
+    """`model` and `task` are expressions. The code assigns to neither `model` nor `task`, which may be the user's."""
     plain = {name: value for name, value in settings.items() if name in SETTINGS and not isinstance(value, dict | list)}
     stated = (name for name in plain if name in ("max_tokens", "max_turns") or plain[name] != SETTINGS[name].default)
-    keywords = ", ".join(f"{name}={plain[name]!r}" for name in stated)
-    inject, run = ", ".join(f"af.{fault!r}" for fault in faults), "af.run_agent(model, task, **settings)"
-    lines = [f"task, settings = {task}, dict({keywords})", f"with af.inject(model, {inject}):", f"    faulty = {run}"]
-    return "\n".join([*lines, f"af.trace({run}, faulty)"])
+    run = f"af.run_agent(explored, {', '.join([task, *(f'{name}={plain[name]!r}' for name in stated)])})"
+    inject = ", ".join(f"af.{fault!r}" for fault in faults)
+    lines = ["import agentfault as af", f"explored = {model}", f"with af.inject(explored, {inject}):"]
+    return "\n".join([*lines, f"    faulty = {run}", f"af.trace({run}, faulty)"])

@@ -1,7 +1,7 @@
 """The lesson's exercises. Each right answer is computed, from arithmetic or from the recordings."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import combinations
 from numbers import Real
@@ -34,20 +34,21 @@ class Mark:
         return f"{word} {code(capped(self.remark))}"
 
 
+_NO_ANSWER = Mark(None, "Replace the three dots, and run the cell again.")
+
+
 def check(exercise: str, answer: Any) -> Mark:
     """Say whether `answer` is right, and give a hint if it is not. `...` stands for no answer."""
     if exercise not in _EXERCISES:
         raise unknown("exercise", exercise, _EXERCISES)
-    if answer is ... or (callable(answer) and answer(0, 0) is ...):
-        return Mark(None, "Replace the three dots, and run the cell again.")
-    return _EXERCISES[exercise](answer)
+    return _NO_ANSWER if answer is ... else _EXERCISES[exercise](answer)
 
 
-def _number(right: Callable[[], float], hint: str) -> Callable[[Any], Mark]:
+def _number(right: Callable[[], float], hint: str, within: float = 0) -> Callable[[Any], Mark]:
     def mark(answer: Any) -> Mark:
         if not isinstance(answer, Real):
             return Mark(False, f"Give one number, not {answer!r:.60}.")
-        return Mark(True, "") if math.isclose(answer, right(), rel_tol=0.005) else Mark(False, hint)
+        return Mark(True, "") if math.isclose(answer, right(), abs_tol=within) else Mark(False, hint)
 
     return mark
 
@@ -56,17 +57,24 @@ def _flip_bit(answer: Any) -> Mark:
     if not callable(answer):
         return Mark(False, "Give the function itself, without calling it.")
     for pattern, bit in ((pattern, bit) for pattern in (0x0000, 0x3F00, 0xFFFF) for bit in range(16)):
-        if (given := answer(pattern, bit)) != pattern ^ 1 << bit:
+        try:
+            given = answer(pattern, bit)
+        except Exception as error:
+            return Mark(False, f"For {pattern:#06x} and bit {bit} it raises {error!r}.")
+        if given is ...:
+            return _NO_ANSWER
+        if not isinstance(given, Real) or given != pattern ^ 1 << bit:
             return Mark(False, f"For {pattern:#06x} and bit {bit} it gives {given!r}, not {pattern ^ 1 << bit}.")
     return Mark(True, "")
 
 
 def _harmful_bits(answer: Any) -> Mark:
-    if not isinstance(answer, set | list | tuple | range):
+    bits = list(answer) if isinstance(answer, Iterable) else [answer]
+    if not all(isinstance(bit, Real) for bit in bits):
         return Mark(False, "Give a list of bits, such as [0, 1].")
     right = set(grid_runs().query("harmful")["bit"])
     hint = "Read the grid by columns. The outcomes masked, benign and recovered do no harm."
-    return Mark(True, "") if set(answer) == right else Mark(False, hint)
+    return Mark(True, "") if set(bits) == right else Mark(False, hint)
 
 
 def _half_in_float16() -> float:
@@ -93,7 +101,7 @@ _EXERCISES: dict[str, Callable[[Any], Mark]] = {
     "flip_bit": _flip_bit,
     "float16": _number(_half_in_float16, "Bit 14 is the highest of five exponent bits, so it is worth 16."),
     "harmful_bits": _harmful_bits,
-    "pairs": _number(_share_of_pairs, "Count the pairs that hold bit 14, and all pairs. Give a fraction of 1."),
+    "pairs": _number(_share_of_pairs, "Count the pairs that hold bit 14, and all pairs. Give a fraction of 1.", 0.0051),
     "layers": _number(_untouched_layers, "Layers count from 0, and the faulted layer's own output changes."),
-    "storm": _number(_extra_tokens, "Divide the faulty run's output_tokens by the clean run's."),
+    "storm": _number(_extra_tokens, "Divide the faulty run's output_tokens by the clean run's.", 0.051),
 }

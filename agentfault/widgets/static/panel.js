@@ -1,11 +1,16 @@
 // HTML whose buttons report their `data-act` to Python. Focus survives a redraw, and arrows move within a table.
 const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
+// Otherwise JupyterLab takes Enter, the arrows and the letters for its own commands.
+document.addEventListener("focusin", ({ target }) => target.closest?.(".af")?.setAttribute("data-lm-suppress-shortcuts", ""));
+
 async function render({ model, el }) {
   const feed = await model.widget_manager.get_model(model.get("feed").replace("IPY_MODEL_", ""));
   function draw() {
     const focused = el.contains(document.activeElement) && document.activeElement.dataset.act;
+    const revealed = el.querySelector("[data-reveal]")?.dataset.reveal;
     el.innerHTML = feed.get("value");
+    if (el.querySelector("[data-reveal]")?.dataset.reveal != revealed) el.scrollIntoView({ block: "nearest" });
     if (focused) el.querySelector(`[data-act="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
   }
   el.addEventListener("click", (event) => {
@@ -24,7 +29,6 @@ async function render({ model, el }) {
     next?.querySelector("button").focus();
     event.preventDefault();
   });
-  el.dataset.lmSuppressShortcuts = ""; // Otherwise JupyterLab takes Enter and the arrows.
   feed.on("change:value", draw);
   draw();
   return () => feed.off("change:value", draw);
