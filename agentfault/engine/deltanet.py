@@ -79,8 +79,8 @@ class DeltaNet(nn.Module):
             chunk = workspace.chunks[at, self.layer] if first else state.new_empty(BLOCK, self.width)
             workspace.chunks[at, self.layer] = chunk
             window = torch.cat([before.view(-1, own.conv_dim), chunk[:first, : own.conv_dim], inputs[new]])[first:]
-            summed = sum(window[tap : tap + last - first] * weights for tap, weights in enumerate(taps))
-            convolved = functional.silu(summed.to(inputs.dtype))  # type: ignore[attr-defined]
+            summed: Any = sum(window[tap : tap + last - first] * weights for tap, weights in enumerate(taps))
+            convolved = functional.silu(summed.to(inputs.dtype))
             chunk[first:last] = torch.cat([inputs[new], convolved, gates[new]], dim=1)
             out, state = self._causal(chunk[:last, own.conv_dim :], state.view(self.shape), inputs.dtype)
             parts.append(out[first:])

@@ -41,7 +41,8 @@ class Product(nn.Module):
 
     def __init__(self, part: Any, clean: Tensor, kernel: Kernel, expert: int | None = None) -> None:
         super().__init__()
-        self.weight, self.bias = (part.weight, part.bias) if expert is None else (None, None)
+        self.bias: Tensor | None = getattr(part, "bias", None)
+        self.weight: Tensor | None = getattr(part, "weight", None)
         self.kernel, self.expert = kernel, expert
         self.transposed = isinstance(part, Conv1D)
         self.device, self.features = clean.device, len(self.matrix(clean))

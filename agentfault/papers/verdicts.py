@@ -134,10 +134,8 @@ def _replayed(results: Results, study: Results, measure: _Measure) -> Iterator[p
         study.runs = runs[~runs["unit"].isin(origins.loc[origins["fault"] == fault, "unit"])]
         for row in (row for row in _rows(study, measure) if row["fault"] == fault):
             ranks = study.replays([fault, *chosen]).set_index(["fault", "metric"]).loc[(fault, row["metric"])]
-            row["rank"], row["controls"], row["way"] = (
-                *ranks[["rank", "controls"]],
-                "Searched" if searched[at] else "Drawn",
-            )
+            row["rank"], row["controls"] = ranks["rank"], ranks["controls"]
+            row["way"] = "Searched" if searched[at] else "Drawn"
             yield row
 
 
