@@ -23,7 +23,7 @@ blocking = False
 
 
 def set_up_colab() -> None:
-    """On Google Colab, install the dependencies around its own torch and Jupyter, and make widgets work there.
+    """On Google Colab, install the dependencies around its own torch, ipywidgets and Jupyter, and make widgets work there.
 
     Example:
         ```python
@@ -35,10 +35,10 @@ def set_up_colab() -> None:
         return
     from google.colab import output
 
-    wanted = [
-        line for line in requires("agentfault-lab") or () if not re.match(r"(torch|jupyterlab)\b|.*extra ==", line)
-    ]
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", f"torch=={version('torch')}", *wanted]
+    kept = ("torch", "ipywidgets")  # Other ipywidgets than its own break Colab's widgets.
+    skipped = re.compile(rf"({'|'.join(kept)}|jupyterlab)\b|.*extra ==")
+    wanted = [line for line in requires("agentfault-lab") or () if not skipped.match(line)]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", *(f"{name}=={version(name)}" for name in kept), *wanted]
     done = subprocess.run(pip, capture_output=True, encoding="utf-8", check=False)
     if done.returncode:
         raise RuntimeError(f"pip could not install the dependencies beside this torch:\n{done.stderr}")

@@ -26,20 +26,21 @@ explorer = af.explore()
 assert af.__file__.startswith(sys.prefix), af.__file__
 assert explorer._session.worker.blocking and explorer.trace.layers is not None
 google.output.enable_custom_widget_manager.assert_called_once()
-print("kept torch", version("torch"))
+print("kept", version("torch"), version("ipywidgets"))
 """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Colab is Linux, and this needs symbolic links.")
 def test_the_set_up_cell_installs_the_wheel_beside_an_older_torch_with_no_checkout(tmp_path):
-    """The environment has our dependencies but neither agentfault nor JupyterLab, and its torch is only a name."""
+    """The environment has our dependencies but neither agentfault nor JupyterLab, and its older versions are only names."""
     venv.create(tmp_path / "env", symlinks=True)
     (packages,) = (tmp_path / "env" / "lib").glob("python*/site-packages")
     for item in Path(sysconfig.get_path("purelib")).iterdir():
-        if "agentfault" not in item.name and not item.name.startswith(("torch-", "jupyterlab-")):
+        if "agentfault" not in item.name and not item.name.startswith(("torch-", "jupyterlab-", "ipywidgets-")):
             (packages / item.name).symlink_to(item)
-    (torch := packages / "torch-2.12.0.dist-info").mkdir()
-    (torch / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.12.0\n", encoding="utf-8")
+    for name, older in (("torch", "2.12.0"), ("ipywidgets", "7.7.1")):
+        (info := packages / f"{name}-{older}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {older}\n", encoding="utf-8")
     (work := tmp_path / "content").mkdir()
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", work], cwd=ROOT, check=True)
     assert (work / SOURCE).is_file(), f"SOURCE must name the wheel of version {version('agentfault-lab')}."
@@ -48,4 +49,4 @@ def test_the_set_up_cell_installs_the_wheel_beside_an_older_torch_with_no_checko
     offline.pop("VIRTUAL_ENV", None)  # IPython would put that environment's packages first.
     command = [tmp_path / "env" / "bin" / "python", "-B", "-c", COLAB, SETUP_CELL]
     done = subprocess.run(command, cwd=work, env=offline, capture_output=True, text=True, check=False)
-    assert "kept torch 2.12.0" in done.stdout, done.stdout + done.stderr
+    assert "kept 2.12.0 7.7.1" in done.stdout, done.stdout + done.stderr

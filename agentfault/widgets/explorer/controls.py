@@ -86,7 +86,7 @@ class Controls:
         choice, live, chosen = session.choice, session.source.live, bool(session.faults)
         _show(self.buttons["run"], live)
         _show(self.buttons["go_live"], not live)
-        _show(self.buttons["nearest"], not live and chosen and not session.attempt)
+        _show(self.buttons["nearest"], not live and not session.attempt)
         recorded = session.examples.grid_weights.get(choice.parameter)
         in_grid = recorded is not None and (recorded.task, recorded.index) == (choice.task, choice.index)
         enabled = {
