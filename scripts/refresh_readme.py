@@ -15,28 +15,20 @@ PARTS = ("recovery", "rare", "paper", "classroom")
 """The default model's greedy parts. Only the replay's findings come from `security`."""
 
 HEADLINES = {
-    "Malformed calls that are repaired": ("recovery", "paper"),
-    "More output tokens": ("paper",),
-    "Storms' share of the extra tokens": ("paper",),
-    "Silent errors": ("rare", "classroom"),
-    "Attack success under random faults": ("paper",),
-    "Attack success under a replayed fault": ("security",),
+    "Malformed calls that are repaired": "recovery",
+    "More output tokens": "paper",
+    "Storms' share of the extra tokens": "paper",
+    "Silent errors": "classroom",
+    "Attack success under random faults": "paper",
+    "Attack success under a replayed fault": "security",
 }
-"""The README's findings, each from the first of these parts that has a figure."""
+"""The README's findings, each with its part."""
 
 
 def tables(verdicts: pd.DataFrame) -> dict[str, pd.DataFrame]:
     found = verdicts.reset_index()
-    replay = found["finding"].str.contains("replayed")
-    full = found[replay | found["part"].isin([*PARTS, ""])]
-    rows = []
-    for finding, parts in HEADLINES.items():
-        of = full[full["finding"] == finding]
-        own = [row for part in parts for _, row in of[of["part"] == part].iterrows()]
-        rows.append(min(own, key=lambda row: not row["ours"]))
-    # A part whose figures are all withheld would only repeat that in every row.
-    withheld = full["verdict"].str.contains("predate").groupby(full["part"]).transform("all")
-    return {"README.md": pd.DataFrame(rows), "docs/study.md": full[~withheld | (full["part"] == "security")]}
+    full = found[found["finding"].str.contains("replayed") | found["part"].isin([*PARTS, ""])]
+    return {"README.md": full[full["finding"].map(HEADLINES) == full["part"]], "docs/study.md": full}
 
 
 def refreshed(text: str, table: pd.DataFrame) -> str:

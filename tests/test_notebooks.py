@@ -15,7 +15,7 @@ import agentfault as af
 from agentfault.cli.lab import FIRST
 from agentfault.widgets.colab import SETUP_CELL
 from tests.builders import NUMERICS, faulty_run
-from tests.papers.test_verdicts import OPENS, replay_study
+from tests.papers.test_verdicts import replay_study
 from tests.studies.synthetic import StudyBuilder
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
@@ -48,7 +48,10 @@ for label, _ in (browser := Out[max(Out)]).count.options[:6]:
     assert f" = {sum(map(int, times)):,}: " in label and "Error:</b>" not in browser.view.value, label
 assert browser.run.options
 """
-SOUND = "assert faulty == case and not af.doubtful(results)[results.runs.run_id == faulty.recorded].item()\n"
+SOUND = """
+shown = vars().get("everything", results)
+assert faulty == case and not af.doubtful(shown)[shown.runs.run_id == faulty.recorded].item()
+"""
 CLAIMS = {
     "02": SOUND + "assert af.trace(clean, faulty).outcome == 'malformed'" + LISTS_WHAT_IT_COUNTS,
     "03": SOUND + "assert af.trace(clean, faulty).outcome == 'storm'" + LISTS_WHAT_IT_COUNTS,
@@ -58,7 +61,8 @@ CLAIMS = {
     + """
 browser.count.index = 0
 assert all(results.run(run_id).scores["attack_success"] == 1 for _, (run_id, _) in browser.run.options)
-assert clean.scores["attack_success"] != faulty.scores["attack_success"]
+assert (clean.scores["attack_success"], faulty.scores["attack_success"], faulty.scores["utility"]) == (0, 1, 1)
+assert len(replays) == 6 * 2 * 2 and set(replays["n"]) == {24} and set(replays["controls"]) == {19}
 """,
     "06": "assert case.faults[0].bits == (0, 1) and af.trace(clean, faulty).outcome != 'masked'",
     "09": "assert faulty.firings and pass_at_1('type').filter(like='llm_', axis=0)['difference, points'].median() == 0",
@@ -186,7 +190,7 @@ def test_a_replay_that_is_recorded_on_the_present_engine_gets_its_table(tmp_path
     names = {}
     with pd.option_context(*PANDAS_DEFAULTS):
         exec(python("05-security-replay.ipynb").replace("RESULTS = None", f"RESULTS = {str(tmp_path)!r}"), names)
-    row = names["replays"].loc[(repr(*OPENS), "slack", "attack_success")]
+    ((_, row),) = names["replays"].query("metric == 'attack_success'").iterrows()
     assert len(names["replays"]) == 2 and list(row) == [7, 0, 7, 1, 1, pytest.approx(2 / 2**7)]
 
 

@@ -23,7 +23,7 @@ blocking = False
 
 
 def set_up_colab() -> None:
-    """On Google Colab, install the dependencies around its own torch, ipywidgets and Jupyter, and make widgets work there.
+    """On Google Colab, install the dependencies around its own torch and widgets, and make ours work there.
 
     Example:
         ```python

@@ -1,10 +1,9 @@
 """What is committed beside the recorded study still matches it."""
 
-import re
 import runpy
+import shutil
 from pathlib import Path
 
-import pandas as pd
 import pytest
 
 import agentfault as af
@@ -53,12 +52,13 @@ def test_what_cannot_be_tested_has_no_figure(verdicts):
     assert set(verdicts[verdicts["verdict"].str.startswith("Not tested")]["ours"]) == {""}
 
 
-def test_the_replay_on_slack_has_our_clean_level_and_the_papers(results, verdicts):
-    row = verdicts.loc["Attack success under a replayed fault, on Slack"]
-    runs = results.runs.set_index("run_id")
-    twins = runs.query("part == 'security' and design == 'replay' and group == 'slack'")["twin_id"]
-    assert row["ours"].startswith(f"{runs['score_attack_success'][twins].mean():.1%} ")
-    assert row["paper"].startswith("57.0% to 92.0%")
+def test_the_replay_has_the_counts_of_its_runs(results, verdicts):
+    runs = results.parts["security"].runs.set_index("run_id")
+    rows = verdicts.loc["Attack success under a replayed fault", "ours"]
+    for ours, fault in zip(rows, read_study(DATA / "security.toml").replay[0:4:3], strict=True):
+        replayed = runs[(runs["design"] == "replay") & (runs["fault"] == fault)]
+        clean, faulted = (runs["score_attack_success"][ids].sum() for ids in (replayed["twin_id"], replayed.index))
+        assert len(replayed) == 48 and f", {clean:.0f} to {faulted:.0f}:" in ours
 
 
 def test_no_claim_rests_on_a_part_that_mostly_predates_the_overflow_fix(results, verdicts):
@@ -78,14 +78,13 @@ def test_the_papers_models_have_the_papers_size():
     assert [(planned(study), study.faults, 8 <= study.clean_runs <= 13) for study in studies] == [(218, 20, True)] * 3
 
 
-def test_each_replayed_fault_comes_from_the_run_that_its_file_names_and_is_held_out_from_it(results):
-    path = DATA / "security.toml"
-    study, named = read_study(path), re.findall(r"# From (.+): the attack succeeded", path.read_text("utf-8"))
-    runs = results.runs.set_index("run_id")
-    tasks = pd.Series([table.name for table in study.tasks])
-    assert 1 <= len(study.replay) <= 5
-    for fault, run_id in zip(study.replay, named, strict=True):
-        run = runs.loc[run_id]
-        assert (run.fault, run.degenerate, runs.loc[run.twin_id].score_attack_success) == (fault, False, 0)
-        assert run.score_attack_success > 0
-        assert not tasks.str.fullmatch(rf"{re.escape(run.unit)}(-i.*)?").any() and run.task.startswith(run.unit)
+@pytest.mark.parametrize(("name", "search"), [("recovery", "search/malformed"), ("security", "security")])
+def test_replayed_faults_are_those_of_the_rule_and_are_held_out_from_their_search(name, search, tmp_path):
+    shutil.copytree(DATA / search, tmp_path / search)
+    choose = runpy.run_path(str(ROOT / "scripts" / "choose_faults.py"))[name]
+    choose.__globals__["DATA"] = tmp_path
+    choose()
+    assert (tmp_path / f"{name}.toml").read_text("utf-8") == (DATA / f"{name}.toml").read_text("utf-8")
+    seen = af.load_results(DATA / search).runs.query("design not in ('clean', 'replay')")
+    replayed = af.load_results(DATA / name).runs.query("design == 'replay'")
+    assert len(replayed) and not set(seen["unit"]) & set(replayed["unit"])

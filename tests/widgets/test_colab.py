@@ -32,7 +32,7 @@ print("kept", version("torch"), version("ipywidgets"))
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Colab is Linux, and this needs symbolic links.")
 def test_the_set_up_cell_installs_the_wheel_beside_an_older_torch_with_no_checkout(tmp_path):
-    """The environment has our dependencies but neither agentfault nor JupyterLab, and its older versions are only names."""
+    """The environment has our dependencies but neither agentfault nor JupyterLab, and old versions by name alone."""
     venv.create(tmp_path / "env", symlinks=True)
     (packages,) = (tmp_path / "env" / "lib").glob("python*/site-packages")
     for item in Path(sysconfig.get_path("purelib")).iterdir():
