@@ -18,17 +18,18 @@ HEADLINES = {
     "Malformed calls that are repaired": "recovery",
     "More output tokens": "paper",
     "Storms' share of the extra tokens": "paper",
-    "Silent errors": "classroom",
+    "Silent errors": "classroom rare",
     "Attack success under random faults": "paper",
     "Attack success under a replayed fault": "security",
 }
-"""The README's findings, each with its part."""
+"""The README's findings, each with its parts."""
 
 
 def tables(verdicts: pd.DataFrame) -> dict[str, pd.DataFrame]:
     found = verdicts.reset_index()
     full = found[found["finding"].str.contains("replayed") | found["part"].isin([*PARTS, ""])]
-    return {"README.md": full[full["finding"].map(HEADLINES) == full["part"]], "docs/study.md": full}
+    leading = [row.part in HEADLINES.get(row.finding, "").split() for row in full.itertuples()]
+    return {"README.md": full[leading], "docs/study.md": full}
 
 
 def refreshed(text: str, table: pd.DataFrame) -> str:

@@ -165,6 +165,8 @@ def _judged(paper: pd.Series, study: Results, row: pd.Series, doubts: pd.Series)
     if "controls" in row:
         said = "Not shown: a control fault does as much" if row["rank"] > 1 else said
         return ours, n, said + "; no controls ran" * (not row["controls"])
+    if exact and paper["claim"] == "occurs":
+        return ours, n, "Shown: it occurs in float32, where rounding is no cause"
     if paper["unit"] == "rate" or exact:
         return ours, n, said
     if pd.isna(row["placebos"]):
