@@ -62,7 +62,8 @@ CLAIMS = {
 browser.count.index = 0
 assert all(results.run(run_id).scores["attack_success"] == 1 for _, (run_id, _) in browser.run.options)
 assert (clean.scores["attack_success"], faulty.scores["attack_success"], faulty.scores["utility"]) == (0, 1, 1)
-assert len(replays) == 6 * 2 * 2 and set(replays["n"]) == {24} and set(replays["controls"]) == {19}
+assert len(replays) == 6 * 2 * 2 and set(replays["controls"]) == {19}
+assert set(replays["n"].groupby(["fault", "metric"]).sum()) == {48}
 """,
     "06": "assert case.faults[0].bits == (0, 1) and af.trace(clean, faulty).outcome != 'masked'",
     "09": "assert faulty.firings and pass_at_1('type').filter(like='llm_', axis=0)['difference, points'].median() == 0",

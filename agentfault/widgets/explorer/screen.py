@@ -21,7 +21,7 @@ from agentfault.widgets.surfaces import Panel, Plot, error_html, unused_path
 
 _CLICKED = ("bits", "map", "sweep", "history")
 _READ = ("lists", "agent", "verdict", "status", "code", "kept")
-_RUNNING = ("nearest", "go_live", "run", "stop", "sweep_bits", "sweep_layers", "reset", "save_trace")
+_RUNNING = ("nearest", "go_live", "run", "stop", "sweep_bits", "sweep_layers", "reset")
 _LAYOUTS = {
     name: {"flex": f"1 1 {width}", "min_width": "0"}
     for name, width in (("map", "760px"), ("bits", "760px"), ("code", "400px"))
@@ -135,7 +135,7 @@ class Explorer(widgets.VBox):
                 panels["code"],
             ),
             panels["sweep"],
-            box("af-row", *map(_opener, ("Other faults", "History"), folds)),
+            box("af-row", *map(_opener, ("Other faults", "History"), folds), buttons["save_trace"]),
             *folds,
         ]
 
