@@ -38,7 +38,8 @@ def test_recorded_runs_near_the_border_of_a_class(runs, run_id, outcome):
     assert (runs["outcome"][run_id], runs["harmful"][run_id]) == (outcome, outcome != "benign")
 
 
-def test_no_labelled_storm_has_a_degenerate_twin(runs):
+def test_no_recorded_storm_has_a_degenerate_twin():
+    runs = af.load_results().runs.set_index("run_id")
     twin_too = runs["twin_id"].map(runs["degenerate"]).eq(True)
     assert (twin_too & runs["degenerate"]).any()
     assert not (twin_too & (runs["outcome"] == "storm")).any()
