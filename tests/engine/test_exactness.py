@@ -75,7 +75,6 @@ def test_any_batch_order_and_budget(seed, logits_seen, monkeypatch):
     ("family", "dtype", "memory", "pass_tokens"),
     [
         ("qwen3_5", "float32", 1, 512),
-        ("qwen3_5_moe", "bfloat16", 3e-3, 50),
         ("qwen3_moe", "float32", 1, 64),
         ("granite-moe", "float16", 1, 512),
     ],

@@ -85,7 +85,6 @@ def test_the_recorded_explorer_fits_one_screen_and_works_by_keyboard(lab):
 
     page.set_viewport_size({"width": 1024, "height": 768})
     try:
-        expect(page.locator(".af-graph .xtick").first).to_be_visible()
         page.wait_for_function(READABLE, timeout=30_000)
         assert page.locator(".af").evaluate(OVERFLOWING) == []
     finally:

@@ -2,7 +2,9 @@
 const MOVES = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
 
 // Otherwise JupyterLab takes Enter, the arrows and the letters for its own commands.
-document.addEventListener("focusin", ({ target }) => target.closest?.(".af")?.setAttribute("data-lm-suppress-shortcuts", ""));
+document.addEventListener("focusin", ({ target }) => {
+  if (target.closest?.(".af")) target.dataset.lmSuppressShortcuts = "";
+});
 
 async function render({ model, el }) {
   const feed = await model.widget_manager.get_model(model.get("feed").replace("IPY_MODEL_", ""));
