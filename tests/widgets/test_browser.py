@@ -152,5 +152,6 @@ def test_a_results_notebooks_controls_change_what_it_shows(lab):
     controls.get_by_label("bit", exact=True).select_option(label="14")
     expect(table).not_to_have_text(whole, use_inner_text=True)
     counts = controls.get_by_label("count", exact=True)
-    counts.select_option(label=counts.locator("option", has_text=re.compile("^n = .*storm")).first.inner_text())
+    labels = counts.locator("option").all_text_contents()
+    counts.select_option(index=next(at for at, label in enumerate(labels) if re.match(r"n\s=\s.*storm", label)))
     expect(trace).to_contain_text(re.compile(r"storm, harmful.*14 \(exponent\)"))
