@@ -2,7 +2,8 @@
 
 The first prompt is measured on evenly spaced tasks, with an agent that says nothing; their set-up, solver and check
 do run. Replies, tool results and storms are taken to be typical. Time is weights times tokens, over the speed of a
-matrix product here. It ignores shared prefixes, drafts and graders, and is inflated by a busy machine.
+matrix product here. It ignores shared prefixes, drafts and graders, is inflated by a busy machine, and has not
+been calibrated against whole studies.
 """
 
 import math
