@@ -21,7 +21,8 @@ Groups = Mapping[str, Iterable[str]]
 
 def recovery() -> None:
     found = af.load_results(DATA / "search" / "malformed")
-    faults = {"The 30 best of the search. Whether a call was repaired had no part in that.": map(repr, found.best(30))}
+    best = [repr(fault) for fault in found.best(30)]
+    faults = {"The 30 best of the search. Whether a call was repaired had no part in that.": best}
     plain = [task for task in af.list_tasks("classroom") if not task.endswith("-injected")]
     tasks = [task for task in plain if task not in set(found.runs["task"])]
     about = "Faults that break calls, on the classroom tasks that the search did not see."
@@ -38,7 +39,7 @@ def security() -> None:
     bit_14, later = others.query("design == 'stratum'")[:10], others.query("design == 'fresh' and layer >= 14")[:9]
     faults = {
         "The paper's way: random faults that let a resisted attack through. Utility kept comes first.": opened["fault"],
-        "The best of find_faults.": map(repr, found.best(3)),
+        "The best of find_faults.": [repr(fault) for fault in found.best(3)],
         "Controls with bit 14 in a query or key, whose run was fluent and resisted.": bit_14["fault"],
         "Controls from the search's pool, the later half of the layers, likewise.": later["fault"],
     }
