@@ -1,6 +1,12 @@
+import os
+
 import pytest
 
 from tests.studies.synthetic import StudyBuilder
+
+# Each worker has a core. Torch's threads would wait for one another at every small product.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture

@@ -49,7 +49,8 @@ def test_two_nodes_give_the_rows_of_a_local_run_though_one_is_killed(model_folde
         quiet = {"HOME": home, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         done = subprocess.run(
             isolated(sys.executable, "-m", "tests.campaigns.two_nodes", tmp_path / "cluster.toml", on_cluster),
-            env=os.environ | quiet | {"RAY_TMPDIR": home, "HF_HUB_OFFLINE": "1"},
+            # At Ray's usual low priority, the workers starve beside other tests.
+            env=os.environ | quiet | {"RAY_TMPDIR": home, "HF_HUB_OFFLINE": "1", "RAY_worker_niceness": "0"},
             cwd=Path(__file__).parents[2],
             capture_output=True,
             text=True,

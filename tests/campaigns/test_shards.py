@@ -2,12 +2,9 @@
 
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
-from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -54,19 +51,35 @@ def test_shards_in_turn_give_the_whole_study(study, tmp_path, design, capsys):
     assert main([*study("split", f"seed = 1\n{design}"), "--shard", "1/3"]) == 1
 
 
+STALLS = """
+import threading
+from agentfault.cli.main import main
+from agentfault.studies.saving import StoreWriter
+
+def add(*arguments, store=StoreWriter.add, **keywords):
+    store(*arguments, **keywords)
+    if keywords.get("twin"):
+        print("stalled", flush=True)
+        threading.Event().wait()
+
+StoreWriter.add = add
+main()
+"""
+"""A job that keeps its lock and does nothing more, once it has stored a faulted run."""
+
+
 @pytest.mark.slow
 def test_shards_at_once_give_the_whole_study_though_one_is_killed(study, tmp_path):
-    code, folder = "import sys; from agentfault.cli.main import main; sys.exit(main())", tmp_path / "runs/split"
-    split = study("split", "faults = 30")
-    with subprocess.Popen([sys.executable, "-c", code, *split, "--shard", "2/2"], cwd=Path(__file__).parents[2]) as job:
-        while job.poll() is None and not stored_lines(folder):
-            time.sleep(0.01)
-        with FileLock(folder / ".header-lock"):
-            psutil.Process(job.pid).suspend()
-        assert main([*split, "--shard", "2/2"]) == main([*split, "--shard", "1/3"]) == main(split) == 1
-        assert main([*split, "--shard", "1/2"]) == 0
-        job.kill()
-    assert 31 < stored_lines(folder) < 62 and af.load_results(folder).unfinished
+    split, folder = study("split", "faults = 30"), tmp_path / "runs/split"
+    command = [sys.executable, "-c", STALLS, *split, "--shard", "2/2"]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True) as job:
+        try:
+            assert "stalled\n" in job.stdout
+            assert main([*split, "--shard", "2/2"]) == main([*split, "--shard", "1/3"]) == main(split) == 1
+            assert main([*split, "--shard", "1/2"]) == 0
+        finally:
+            job.kill()
+    assert stored_lines(folder) == 31 + 2 and af.load_results(folder).unfinished
     assert main([*split, "--shard", "2/2"]) == main(study("whole", "faults = 30")) == 0
     assert contents(folder) == contents(tmp_path / "runs/whole") and stored_lines(folder) == 62
 

@@ -3,6 +3,7 @@
 import random
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -63,7 +64,9 @@ def check_scenario(model, seed, logits_seen):
 
 @pytest.mark.parametrize("seed", range(len(DENSE)))
 @pytest.mark.slow
-def test_any_batch_order_and_budget(seed, logits_seen, monkeypatch):
+def test_any_batch_order_and_budget(seed, logits_seen, monkeypatch, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads([2, 2, 1, 1, 1, 1][seed])
     monkeypatch.setattr(shortcuts, "PASS_TOKENS", [512, 64, 64, 512, 7, 7][seed])
     family, dtype = list(DENSE)[seed], ["bfloat16", "float32", "float16"][seed % 3]
     model = tiny_model(family, dtype, seed, memory=[1, 5e-4, 0, 3e-3, 1e-3, 1][seed])
