@@ -1,8 +1,9 @@
 """Rerun recorded runs, drawn by seed, and compare their tokens.
 
-    python -m tests.benchmarks.rerun [--runs 20] [--seed 0] [--part classroom]
+    python -m tests.benchmarks.rerun [--runs 20] [--seed 0] [--part classroom] [--stock]
 
 Runs from other numerics than this machine's are rerun too, and counted apart: only the others must match.
+With --stock, on parts in float32, stock transformers writes the first turn of runs that a flip changed.
 """
 
 import argparse
@@ -10,10 +11,13 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
+from transformers import AutoModelForCausalLM
+
 import agentfault as af
 from agentfault.agents.jobs import Job, run_jobs
 from agentfault.settings import Settings
 from agentfault.tasks.registry import resolve_tasks
+from tests.engine.stock import edited, generate
 
 
 def tokens(run):
@@ -35,13 +39,32 @@ def rerun(model, runs):
     return found
 
 
+def first_turns_differ(runs):
+    """How many runs of one model begin otherwise in stock transformers."""
+    source = runs[0].numerics
+    stock = AutoModelForCausalLM.from_pretrained(source["model"], revision=source["revision"], dtype="float32")
+    differ = 0
+    for run in runs:
+        (fault,), turn = run.faults, run.turns[0]
+        with edited(stock, fault.parameter, fault.index, [bit + 16 for bit in fault.bits]):
+            same = generate(stock, turn.prompt_ids, run.settings["max_tokens"])[0] == turn.token_ids
+        print(f"{'same' if same else 'OTHER'} {len(turn.token_ids)} tokens: {run.task}, {fault!r}", flush=True)
+        differ += not same
+    return differ
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--part")
+    parser.add_argument("--part", nargs="*")
+    parser.add_argument("--stock", action="store_true")
     arguments = parser.parse_args()
     results = af.load_results().narrow(part=arguments.part)
+    if arguments.stock:
+        flips = results.runs.query("fault_kind == 'BitFlip' and outcome != 'masked'")
+        drawn = flips["run_id"].sample(arguments.runs, random_state=arguments.seed)
+        sys.exit(first_turns_differ([results.run(run_id) for run_id in drawn]))
     chosen = results.runs.sample(arguments.runs, random_state=arguments.seed).set_index("run_id")
     sources, counts = {}, Counter()
     for run_id in chosen.index:
