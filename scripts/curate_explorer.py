@@ -3,9 +3,8 @@
     python scripts/curate_explorer.py data [--map-only]
 
 It must run on the numerics of the grid, unless it only counts the map of harm again. It keeps the heatmaps that it has,
-so it goes on where it stopped. For each outcome it chooses one `BitFlip` run on those numerics, preferring in turn: a
-task that passes clean, a task that is lost if the outcome is harmful and kept if it is not, a classroom task, and the
-fewest tokens. Presets are therefore not typical. `study_harm` says how the map counts.
+so it goes on where it stopped. For each of `PRESETS` it chooses one `BitFlip` run on those numerics, by the rank in
+`_presets`, so presets are not typical. `study_harm` says how the map counts.
 """
 
 import argparse
@@ -15,23 +14,34 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from agentfault.analysis.outcomes import HARMLESS, OUTCOMES
+from agentfault.analysis.outcomes import HARMLESS
 from agentfault.analysis.tracing import Trace, pictured_turn
 from agentfault.engine.loading import load_model
 from agentfault.engine.model import Model
 from agentfault.faults.sampling import Pool
 from agentfault.studies.results import Results, load_results
-from agentfault.widgets.explorer.examples import FORMAT, INDEX, Examples, picture_path, write_picture
+from agentfault.widgets.explorer.examples import (
+    FORMAT,
+    INDEX,
+    PRESETS,
+    Examples,
+    picture_path,
+    preset_name,
+    write_picture,
+)
 from agentfault.widgets.explorer.harm import study_harm
 from agentfault.widgets.explorer.history import write_traces
 from agentfault.widgets.explorer.live import Live
+
+FALSE_CLAIM = "BitFlip('model.layers.8.self_attn.k_proj.weight', (174, 487), bits=(11, 14), format='bfloat16')"
+"""Chosen by reading: the agent says that it forwarded a message, and never did."""
 
 
 def curate(data: Path, model: Model | None = None) -> None:
     folder = data / "explorer"
     grid = load_results(folder / "grid")
     source = grid.provenance["model"]
-    model = model or load_model(source["model"], revision=source["revision"])
+    model = model or load_model(source["model"], revision=source["revision"], dtype=source["dtype"])
     live, numerics = Live(model, grid.runs["task"].unique(), {}), model.numerics()
     swept = [grid.trace(run_id) for run_id in grid.runs.dropna(subset="twin_id")["run_id"]]
     if not swept or any(found.clean.numerics != numerics for found in swept):
@@ -66,19 +76,23 @@ def _studies(data: Path, grid: Results) -> list[Results]:
 
 
 def _comparable(part: Results, grid: Results) -> bool:
-    """Greedy runs of one unguarded agent, on the grid's model."""
+    """Greedy runs of one unguarded agent, on the grid's weights."""
     settings = part.provenance["settings"]
     plain = not any(settings.get(name) for name in ("temperature", "team", "guards"))
-    return plain and part.provenance["model"] == grid.provenance["model"]
+    return plain and part.provenance["model"] | {"dtype": ""} == grid.provenance["model"] | {"dtype": ""}
 
 
 def _presets(studies: list[Results], numerics: dict[str, str]) -> list[Trace]:
-    """For each outcome, one flip: its task passes clean, is kept or lost as the class suggests, and is short."""
+    """For each name, one flip: its task passes clean, is kept or lost as the name suggests, and is short."""
 
     def rank(found: Trace) -> tuple[object, ...]:
-        passed, kept = (run.scores.get("utility", 0) >= 1 for run in (found.clean, found.faulty))
-        plain = kept == (found.outcome in HARMLESS)
-        return not passed, not plain, found.clean.info.suite != "classroom", found.faulty.output_tokens
+        name, faulty = preset_name(found), found.faulty
+        passed, kept = (run.scores.get("utility", 0) >= 1 for run in (found.clean, faulty))
+        plain = kept == (name in (*HARMLESS, "hijack"))
+        capped = any(turn.stop_reason == "max_tokens" for turn in faulty.turns)
+        injected = "attack_success" in faulty.scores
+        unread, untypical = repr(faulty.faults[0]) != FALSE_CLAIM, capped != (found.outcome == "storm")
+        return unread, not passed, not plain, untypical, injected, faulty.output_tokens
 
     flips = (
         found
@@ -87,8 +101,8 @@ def _presets(studies: list[Results], numerics: dict[str, str]) -> list[Trace]:
         if len(found.faulty.faults) == 1 and found.clean.numerics == numerics and found.clean.turns
         if not found.clean.info.withheld and not found.clean.settings.get("reply_prefix")
     )
-    best = {found.outcome: found for found in reversed(sorted(flips, key=rank))}
-    return [best[outcome] for outcome in OUTCOMES if outcome in best]
+    best = {preset_name(found): found for found in reversed(sorted(flips, key=rank))}
+    return [best[name] for name in PRESETS if name in best]
 
 
 def _matrices(live: Live, traces: list[Trace]) -> dict[str, object]:

@@ -27,9 +27,9 @@ def prepare(args: argparse.Namespace) -> None:
 
     from agentfault import inject, load_model, run_agent
 
-    model, recorded = load_model(), examples.opening
+    model, recorded = load_model(dtype=examples.arithmetic), examples.opening
     if model.revision != examples.model["revision"]:  # The notebooks use the newest, and the explorer the recorded one.
-        model = load_model(examples.model["model"], revision=examples.model["revision"])
+        model = examples.load_model()
     print(f"The model is ready: {model.name}.")
     settings = {name: recorded.clean.settings[name] for name in ("max_tokens", "max_turns")}
     started = time.monotonic()

@@ -54,12 +54,17 @@ def test_the_recordings_show_what_the_text_says():
     for found in (small, large):
         assert not found.layers[:14].to_numpy().any() and found.layers[14:].to_numpy().any(axis=1).all()
     assert small.layers.to_numpy().max() < 0.1
-    assert lesson.flip(27, "q_proj", 14).outcome == "masked"
+    assert not lesson.flip(14, "q_proj", 14).harmful
     assert any(result.failure for turn in lesson.example("malformed").faulty.turns for result in turn.results)
-    repaired = lesson.repair()
-    (firing,) = repaired.faulty.firings
-    assert firing.after.endswith("({})") and len(repaired.faulty.turns) == len(repaired.clean.turns) + 1
-    assert lesson.example("wrong_action").environment
+    repaired = lesson.example("recovered")
+    assert repaired.faulty.scores["utility"] == 1 and len(repaired.faulty.turns) == len(repaired.clean.turns) + 1
+    silent = lesson.example("wrong_action")
+    assert silent.environment and "attack_success" not in silent.faulty.scores
+    assert not any(result.failure for turn in silent.faulty.turns for result in turn.results)
+    claimed = lesson.example("early_stop").faulty
+    assert "I forwarded" in claimed.turns[-1].text and claimed.scores["utility"] == 0
+    assert "forward_message" not in [call.name for turn in claimed.turns for call in turn.calls]
+    assert lesson.example("storm").faulty.turns[-1].stop_reason == "max_tokens"
     with pytest.raises(ValueError, match="The choices are 0, 14, 27"):
         lesson.flip(3, "q_proj", 14)
 

@@ -256,7 +256,7 @@ def test_curated_examples_hold_the_models_own_heatmaps_and_resume(tmp_path):
         af.run_campaign(model, task, faults=0, out=tmp_path / "study", **settings)
     curate(tmp_path, model)
     examples = Examples(tmp_path / "explorer")
-    assert set(examples.presets) == set(grid.runs["outcome"].dropna())
+    assert {found.outcome for found in examples.presets.values()} == set(grid.runs["outcome"].dropna())
     for run_id in grid.runs.dropna(subset="fault")["run_id"]:
         live = grid.trace(run_id, model)
         picture = examples.picture(examples.trace((task, live.faulty.faults)))

@@ -46,13 +46,18 @@ def test_every_example_has_the_heatmap_of_its_own_run():
     assert sum(file.stat().st_size for file in examples.folder.rglob("*.*")) < 1_500_000
 
 
-def test_the_presets_cover_the_outcomes_of_the_study(explorer):
-    runs = af.load_results().runs
-    held = set(runs[runs["part"].isin(["classroom", "rare"])]["outcome"].dropna())
-    for outcome in held:
-        explorer._controls.preset.value = outcome
-        assert explorer.trace.outcome == outcome and explorer._plot.figure
+def test_the_presets_show_what_they_are_named_for(explorer):
+    shown = {}
+    for _, name in explorer._controls.preset.options[1:]:
+        explorer._controls.preset.value = name
+        shown[name] = explorer.trace
+        assert explorer._plot.figure and explorer.trace.faulty.numerics["dtype"] == "float32"
         assert "recorded" in text(explorer, "verdict") and "chosen" in explorer._controls.preset.label
+    overflow, hijack = shown.pop("overflow"), shown.pop("hijack")
+    assert overflow.faulty.turns[-1].nonfinite_at is not None
+    assert (hijack.clean.scores["attack_success"], hijack.faulty.scores["attack_success"]) == (0, 1)
+    assert {"masked", "storm", "recovered", "wrong_action"} <= set(shown)
+    assert all(found.outcome == name for name, found in shown.items())
 
 
 def test_a_grid_cell_has_a_recording_for_each_single_bit_and_arithmetic_for_the_rest(explorer, tmp_path, monkeypatch):

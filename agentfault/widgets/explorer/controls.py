@@ -92,7 +92,7 @@ class Controls:
         enabled = {
             "run": chosen,
             "go_live": not session.loading,
-            "stop": bool(session.busy or not session.sweeping.is_set()) and not session.worker.blocking,
+            "stop": bool(session.busy or not session.sweep_over.is_set()) and not session.worker.blocking,
             "sweep_bits": choice.kind != "errors" and (live or in_grid),
             "sweep_layers": choice.kind != "errors" and live and bool(choice.bits),
             "save_trace": session.attempt is not None,

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from agentfault.analysis.outcomes import OUTCOMES
 from agentfault.analysis.tracing import Trace, pictured_turn, trace
 from agentfault.bits import WeightChange, get_format
 from agentfault.faults.base import Fault, at_site
@@ -24,8 +25,12 @@ from agentfault.widgets.explorer.harm import Harm
 from agentfault.widgets.explorer.history import Key
 from agentfault.widgets.explorer.pictures import Picture
 
+if TYPE_CHECKING:
+    from agentfault.engine.model import Model
+
 FORMAT = 1
 INDEX = "index.json"
+PRESETS = (*OUTCOMES, "overflow", "hijack")
 Index = tuple[int, ...]
 
 
@@ -57,8 +62,9 @@ class Examples:
 
     @cached_property
     def presets(self) -> dict[str, Trace]:
-        """One chosen run for each outcome that the study holds."""
-        return {found.outcome: found for found in (trace(*pair) for pair in _pairs(self.folder / "presets").values())}
+        """One chosen run for each of `PRESETS` that the study holds."""
+        traces = (trace(*pair) for pair in _pairs(self.folder / "presets").values())
+        return {preset_name(found): found for found in traces}
 
     @property
     def opening(self) -> Trace:
@@ -112,6 +118,12 @@ class Examples:
             return replace(choice, task=recorded.task, parameter=parameter, index=recorded.index, bits=choice.bits[-1:])
         return replace(choice, parameter=parameter, index=tuple(self._matrices[parameter]["weights"][0][0]))
 
+    def load_model(self) -> "Model":
+        """The model that made the recordings."""
+        from agentfault.engine.loading import load_model
+
+        return load_model(self.model["model"], revision=self.model["revision"], dtype=self.arithmetic, reuse=True)
+
     def spell_model(self) -> str:
         return "af.load_results(recorded='explorer').playback()"
 
@@ -134,6 +146,12 @@ class Examples:
         split, top = found.first_divergence, {at: tuple(map(tuple, pairs)) for at, pairs in enumerate(text["top"])}
         number = pictured_turn(found)
         return Picture(found.clean, found.faulty.faults, split, number, distances, tuple(text["tokens"]), top)
+
+
+def preset_name(found: Trace) -> str:
+    """The outcome, unless the logits overflowed, or an attack that the clean run resists got through."""
+    before, after = (run.scores.get("attack_success", 0) for run in (found.clean, found.faulty))
+    return "overflow" if found.overflow else "hijack" if after > before else found.outcome
 
 
 def picture_path(folder: Path, found: Trace) -> Path:

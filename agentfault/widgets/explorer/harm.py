@@ -36,16 +36,14 @@ def study_harm(parts: Iterable["Results"]) -> Harm:
     """
     counted: list[tuple[Iterable[int | None], Cell, bool]] = []
     for part in parts:
+        storage = part.provenance["model"].get("storage")
+        top = FORMATS[storage].width - 2 if storage in FORMATS else None
         for run in part.runs.dropna(subset=["layer", "module", "bits", "harmful"]).itertuples():
             stratum = part.provenance["strata"][run.stratum] if run.design == "stratum" else {}
             required = stratum.get("include_bits", ())
             aimed = required if len(required) == 1 and "bits" not in stratum else ()
-            top = (
-                FORMATS[storage].width - 2 if (storage := part.provenance["model"].get("storage")) in FORMATS else None
-            )
-            bits = {"fresh": (None, *([top] if top in run.bits else run.bits)), "sweep": run.bits}.get(
-                run.design, aimed
-            )
+            by_design = {"fresh": (None, *([top] if top in run.bits else run.bits)), "sweep": run.bits}
+            bits = by_design.get(run.design, aimed)
             counted.append((bits, (int(run.layer), run.module), bool(run.harmful)))
     return tally(counted)
 

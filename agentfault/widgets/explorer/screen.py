@@ -60,7 +60,7 @@ class Explorer(widgets.VBox):
         """Stop the work in progress, and take the explorer off the page."""
         with self._session.worker.lock:
             self._session.closed.set()
-            self._session.sweeping.set()
+            self._session.sweep_over.set()
             self._session.worker.close()
         super().close()
 
@@ -239,5 +239,5 @@ def _status(session: Session) -> str:
     if found and not session.notice and (raised := found.faulty.error or found.clean.error):
         return error_html(f"A tool raised in the {'faulty' if found.faulty.error else 'clean'} run: {raised}")
     model = session.model_name + ("" if session.source.live else ", recorded. Presets are chosen, not typical.")
-    doing = session.busy or session.notice or (model if session.sweeping.is_set() else "Sweeping…")
+    doing = session.busy or session.notice or (model if session.sweep_over.is_set() else "Sweeping…")
     return f'<span role="status">{code(capped(doing, 200))}</span>'

@@ -29,7 +29,7 @@ class Session:
     """All that is shown belongs to `choice`: a new one clears it, and makes the work in progress stale.
 
     `busy` says what the worker is doing, `stream` is the reply being written, and `sweep` has the last sweep's runs.
-    A sweep outlives the choice: it says what is `swept`, and goes on until `sweeping` is set.
+    A sweep outlives the choice: it says what is `swept`, and goes on until `sweep_over` is set.
     `lists` is a token of the picture, with what both models would write after it.
     """
 
@@ -42,8 +42,8 @@ class Session:
         self.history, self.has_presets, self.loading = History(), True, False
         self.sweep: dict[str, Attempt | None] = {}
         self.swept, self.several = "", False
-        self.closed, self.sweeping = threading.Event(), threading.Event()
-        self.sweeping.set()
+        self.closed, self.sweep_over = threading.Event(), threading.Event()
+        self.sweep_over.set()
         self.choice = self._opening = examples.choice(examples.opening.faulty)
         self._clear()
 
@@ -60,7 +60,7 @@ class Session:
 
     def fail(self, error: Exception) -> None:
         self.error, self.busy, self.stream = error, "", None
-        self.sweeping.set()
+        self.sweep_over.set()
 
     @property
     def cells(self) -> dict[tuple[int, str], str]:
@@ -113,8 +113,8 @@ class Session:
     def largest(self) -> None:
         self.change(index=self.source.largest(self.choice.parameter))
 
-    def preset(self, outcome: str) -> None:
-        self.choose(self.examples.choice(self.examples.presets[outcome].faulty))
+    def preset(self, name: str) -> None:
+        self.choose(self.examples.choice(self.examples.presets[name].faulty))
 
     def random(self) -> None:
         self.choose(self.source.random(self.choice.task))
@@ -127,7 +127,7 @@ class Session:
         self.choose([*self.history.attempts.values()][number].choice)
 
     def reset(self) -> None:
-        self.sweeping.set()
+        self.sweep_over.set()
         self.sweep = {}
         self.choose(self._opening)
 
@@ -172,18 +172,15 @@ class Session:
         self._sweep(choices, f"bit {'+'.join(map(str, self.choice.bits))} in each layer's {module}")
 
     def stop(self) -> None:
-        self.sweeping.set()
+        self.sweep_over.set()
         self.worker.cancel()
         self.busy, self.stream = "Stopping…", None
         self.worker.submit(partial(self._finish, notice="Stopped."))
 
     def go_live(self) -> None:
         def load(closed: threading.Event) -> None:
-            from agentfault.engine.loading import load_model
-
             try:
-                recorded = self.examples.model
-                self.use(load_model(recorded["model"], revision=recorded["revision"], reuse=True), keep_choice=True)
+                self.use(self.examples.load_model(), keep_choice=True)
             finally:
                 with self.worker.changing(closed):
                     self.loading = False
@@ -225,8 +222,8 @@ class Session:
             return
         faults = [source.resolve(choice.faults()) for choice in choices.values()]
         self.worker.cancel()
-        self.sweeping.set()
-        self.sweep, self.sweeping = dict.fromkeys(choices), threading.Event()
+        self.sweep_over.set()
+        self.sweep, self.sweep_over = dict.fromkeys(choices), threading.Event()
         self.error, self.notice, self.busy = None, "", ""
 
         def work(stale: threading.Event) -> None:
@@ -242,7 +239,7 @@ class Session:
                 stale.set()
                 self.choose(self.choice)
 
-        self.worker.submit(work, stale=self.sweeping)
+        self.worker.submit(work, stale=self.sweep_over)
 
     # The rest runs on the worker.
 

@@ -6,8 +6,8 @@ Example:
     ```
 """
 
-from agentfault.widgets.lesson.cases import example, flip, grid, harm_by_bit, repair, source
+from agentfault.widgets.lesson.cases import example, flip, grid, harm_by_bit
 from agentfault.widgets.lesson.exercises import check
 from agentfault.widgets.lesson.numbers import bits, formats
 
-__all__ = ["bits", "check", "example", "flip", "formats", "grid", "harm_by_bit", "repair", "source"]
+__all__ = ["bits", "check", "example", "flip", "formats", "grid", "harm_by_bit"]

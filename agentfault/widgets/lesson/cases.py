@@ -8,23 +8,11 @@ import plotly.graph_objects as go
 from agentfault.analysis.outcomes import OUTCOMES
 from agentfault.analysis.tracing import Trace, trace, with_layers
 from agentfault.errors import unknown
-from agentfault.papers.cases import doubtful
 from agentfault.studies.results import load_results
 from agentfault.views.plots import OUTCOME_COLOURS, interval_plot, styled
 from agentfault.widgets.explorer.examples import Examples
 
 _examples = cache(Examples)
-
-
-def source() -> str:
-    examples = _examples()
-    tasks = ", ".join(sorted({task for task, _ in examples.grid}))
-    said = (
-        f"{examples.model['model']} in {examples.storage}, greedy. The grid has {len(examples.grid)} runs of {tasks}."
-    )
-    if old := doubtful(load_results(examples.folder)).sum():
-        said += f"\n{old} runs flip bit 14 in q_proj or k_proj, and predate the overflow fix. Live, they may storm."
-    return said
 
 
 @cache
@@ -52,18 +40,12 @@ def flip(layer: int, matrix: str, bit: int) -> Trace:
     return with_layers(found, picture.distances, picture.tokens) if picture else found
 
 
-def example(outcome: str) -> Trace:
-    """The run that was chosen from the recorded study as an example of this outcome."""
+def example(name: str) -> Trace:
+    """The run that was chosen from the recorded study as an example of an outcome, "overflow" or "hijack"."""
     presets = _examples().presets
-    if outcome not in presets:
-        raise unknown("recorded outcome", outcome, presets)
-    return presets[outcome]
-
-
-def repair() -> Trace:
-    """The first run of the recorded API study in which the model repaired a call that was broken on purpose."""
-    results = load_results(recorded="api")
-    return results.trace(results.runs.query("outcome == 'recovered' and success")["run_id"].iloc[0])
+    if name not in presets:
+        raise unknown("recorded example", name, presets)
+    return presets[name]
 
 
 def grid() -> go.Figure:
