@@ -1,15 +1,15 @@
 """What a study will cost, roughly, without loading weights or executing tools.
 
 The first prompt is measured on evenly spaced tasks, with an agent that says nothing; their set-up, solver and check
-do run. Replies, tool results and storms are taken to be typical. Time is weights times tokens, over the speed of a
-matrix product here. It ignores shared prefixes, drafts and graders, is inflated by a busy machine, and has not
-been calibrated against whole studies.
+do run. Replies, tool results and storms are taken to be typical. Time is the number of multiplications, over the speed
+of a matrix product here. It ignores graders, and a busy machine inflates it.
 """
 
 import math
 import timeit
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -22,6 +22,8 @@ from agentfault.engine.architectures import experts, why_no_shortcuts
 from agentfault.engine.kernels import candidate_kernels
 from agentfault.engine.loading import CPU_MEMORY_GB
 from agentfault.faults.sampling import Pool
+from agentfault.faults.shapes import attention_layers, attention_shape
+from agentfault.records import common_length
 
 MEASURED_PROMPTS = 24
 REPLY_TOKENS = 150
@@ -33,8 +35,8 @@ TURNS = 3
 PROCESS_BYTES = 1e9
 STORM_SHARE = 0.15
 READ_ROWS, WRITE_ROWS = 256, 8
-OVERHEAD = 2
-"""Attention and the agent loop take about as long again as the matrix products."""
+ATTENTION_SHARE, OVERHEAD = 0.5, 1.15
+"""Attention multiplies in float32 at this share of a large product's speed. The rest of a pass is the overhead."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ def estimate(progress: Progress, model: Outline, source: dict[str, Any]) -> Fore
     plan, settings = progress.plan, progress.plan.settings
     cases = list(plan.cases.values())
     spread = cases[:: math.ceil(len(cases) / MEASURED_PROMPTS)]
-    prompt = fmean(len(first_prompt(case, model.chat, settings.reply_prefix, settings.thinking)) for case in spread)
+    prompts = sorted(tuple(first_prompt(case, model.chat, settings.reply_prefix, settings.thinking)) for case in spread)
+    prompt = fmean(map(len, prompts))
+    unshared = fmean(len(text) - common_length(before, text) for before, text in pairwise([(), *prompts]))
 
     runs: Counter[str] = Counter()
     for work in progress.pending(plan.size):
@@ -68,7 +72,9 @@ def estimate(progress: Progress, model: Outline, source: dict[str, Any]) -> Fore
     why_none = why_no_shortcuts(model.module)
     if settings.engine == "fast" and not why_none:
         # A faulted run checks its twin's tokens in one pass, from its own layer, which on average is halfway up.
-        read = clean * (prompt + RESULT_TOKENS) + faulted * (prompt + RESULT_TOKENS + reply) / 2
+        # Runs under the same faults read a prefix once.
+        prompted = faulted * prompt - runs["replay"] * (prompt - unshared)
+        read = clean * (unshared + RESULT_TOKENS) + (prompted + faulted * (RESULT_TOKENS + reply)) / 2
         written, rows = clean * reply + storms, WRITE_ROWS
     else:
         read, written, rows = (
@@ -77,25 +83,34 @@ def estimate(progress: Progress, model: Outline, source: dict[str, Any]) -> Fore
             1,
         )
 
+    device = source.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
+    seconds = _seconds(model, device, read, written, rows, prompt + RESULT_TOKENS + reply)
+    budget = 0 if why_none else source.get("memory", CPU_MEMORY_GB if device == "cpu" else None)
+    caveat = ", and half of what is then free" * (budget is None) + f". No shortcuts, since {why_none}" * bool(why_none)
+    return Forecast(prompt, read, written, seconds, _bytes(model, device) + (budget or 0) * 1e9, device, caveat)
+
+
+def _seconds(model: Outline, device: str, read: float, written: float, rows: int, length: float) -> float:
+    """The time to read and to write so many tokens, `rows` at once, of conversations that end at `length`."""
     module: Any = model.module
-    in_all, stacks = (
-        module.num_parameters(),
-        [stack for part in experts(module).values() for stack in part.parameters()],
-    )
+    stacks = (stack for part in experts(module).values() for stack in part.parameters())
     idle = sum(stack.numel() * (1 - module.config.num_experts_per_tok / len(stack)) for stack in stacks)
     in_blocks = sum(map(math.prod, Pool(module).shapes.values()))
-    device = source.get("device") or ("cuda" if torch.cuda.is_available() else "cpu")
     seconds = read * (in_blocks - idle) / _rate(READ_ROWS, model.dtype, device)
-    seconds += written * (in_all - idle) / _rate(rows, model.dtype, device)
+    seconds += written * (module.num_parameters() - idle) / _rate(rows, model.dtype, device)
+    if layers := len(attention_layers(module)):  # On average a token meets half of the keys, and of the values.
+        heads, _, size = attention_shape(module)
+        rate = ATTENTION_SHARE * _rate(READ_ROWS, "float32", device)
+        seconds += (read + written) * layers * heads * size * length / rate
+    return OVERHEAD * seconds
 
+
+def _bytes(model: Outline, device: str) -> float:
+    """The memory beside the caches. A CPU keeps a packed copy of the matrices."""
+    module: Any = model.module
     form = getattr(torch, model.dtype)
-    memory = in_all * form.itemsize + PROCESS_BYTES
-    if device == "cpu":  # It keeps a packed copy of the matrices.
-        memory += in_all * candidate_kernels(torch.device(device), form)[0].dtype.itemsize
-    budget = source.get("memory", CPU_MEMORY_GB if device == "cpu" else None)
-    caveat = ", and half of what is then free" * (budget is None) + f". No shortcuts, since {why_none}" * bool(why_none)
-    memory += 0 if why_none else (budget or 0) * 1e9
-    return Forecast(prompt, read, written, OVERHEAD * seconds, memory, device, caveat)
+    packed = candidate_kernels(torch.device(device), form)[0].dtype.itemsize if device == "cpu" else 0
+    return module.num_parameters() * (form.itemsize + packed) + PROCESS_BYTES
 
 
 def _rate(rows: int, dtype: str, device: str) -> float:
