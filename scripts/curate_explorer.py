@@ -79,7 +79,8 @@ def _comparable(part: Results, grid: Results) -> bool:
     """Greedy runs of one unguarded agent, on the grid's weights."""
     settings = part.provenance["settings"]
     plain = not any(settings.get(name) for name in ("temperature", "team", "guards"))
-    return plain and part.provenance["model"] | {"dtype": ""} == grid.provenance["model"] | {"dtype": ""}
+    ours, theirs = part.provenance["model"], grid.provenance["model"]
+    return plain and all(ours[key] == theirs[key] for key in ("model", "revision", "storage"))
 
 
 def _presets(studies: list[Results], numerics: dict[str, str]) -> list[Trace]:

@@ -158,10 +158,12 @@ def test_a_notebook_of_recordings_runs_without_a_network_or_a_model(name, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_positive_control_has_the_figure_of_its_parts_own_table():
-    row = af.load_results(recorded="control").recovery().query("design == 'replay' and kind == 'any_malformed'").iloc[0]
+@pytest.mark.parametrize("part", ["control", "control-reminder"])
+def test_the_positive_control_has_the_figure_of_its_parts_own_table(part):
+    runs = af.load_results(recorded=part).runs.query("design == 'replay' and suite == 'classroom'")
     text = (FOLDER / "02-recovery.ipynb").read_text(encoding="utf-8")
-    assert re.findall(r"control: (\d+) of (\d+) calls repaired", text) == [(str(row["repaired"]), str(row["n"]))]
+    counts = (str(runs[column].sum()) for column in ("repaired_calls", "malformed_calls"))
+    assert re.findall(rf"{part} on classroom: (\d+) of (\d+) calls repaired", text) == [tuple(counts)]
 
 
 @pytest.mark.slow

@@ -84,7 +84,9 @@ def test_replayed_faults_are_those_of_the_rule_and_are_held_out_from_their_searc
     choose = runpy.run_path(str(ROOT / "scripts" / "choose_faults.py"))[name]
     choose.__globals__["DATA"] = tmp_path
     choose()
-    assert (tmp_path / f"{name}.toml").read_text("utf-8") == (DATA / f"{name}.toml").read_text("utf-8")
+    for written in tmp_path.glob("*.toml"):
+        assert written.read_text("utf-8") == (DATA / written.name).read_text("utf-8")
+        assert read_study(written).replay == read_study(tmp_path / f"{name}.toml").replay
     seen = af.load_results(DATA / search).runs.query("design not in ('clean', 'replay')")
     replayed = af.load_results(DATA / name).runs.query("design == 'replay'")
     assert len(replayed) and not set(seen["unit"]) & set(replayed["unit"])
