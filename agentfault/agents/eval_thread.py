@@ -93,6 +93,7 @@ class _Call:
     limit: float
     over: asyncio.Future[None]
     held: float = 0  # For how many seconds this call has kept the loop to itself.
+    abandoned: bool = False
 
 
 _call: ContextVar[_Call | None] = ContextVar("agentfault_call", default=None)
@@ -121,7 +122,7 @@ class ToolLoop:
             while left > 0 and not call.over.done():
                 await asyncio.wait([call.over], timeout=min(max(left, 0.01), 3600))
                 left = limit - (monotonic() - self._held + call.held - start - idle())
-            if not task.done():
+            if call.abandoned or not task.done():
                 raise OverdueError
             return task.result()
         finally:
@@ -132,8 +133,7 @@ class ToolLoop:
         for thread, step in list(self._steps.items()):
             call, since, task = step
             blocked = monotonic() - since
-            overdue = call.held + blocked >= call.limit
-            if not (overdue or blocked >= patience) or blocked < 0.05 or not self._steps.pop(thread, None):
+            if blocked < max(min(call.limit - call.held, patience), 0.05) or not self._steps.pop(thread, None):
                 continue
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(_Abandoned))
             self._held += blocked
@@ -141,8 +141,10 @@ class ToolLoop:
             with suppress(RuntimeError):  # Since Python 3.14 the running task belongs to the thread.
                 asyncio._leave_task(self.loop, task)
             self.loop._thread_id = None  # type: ignore[attr-defined]
-            if overdue:
-                self.loop.call_soon_threadsafe(_end, call)
+            call.abandoned = True
+            # The task takes no further step, so it is ended as a mere future. anyio would cancel it in a busy loop.
+            self.loop.call_soon_threadsafe(asyncio.Future.cancel, task)
+            self.loop.call_soon_threadsafe(_end, call)
             self._start()
 
     def _start(self) -> None:

@@ -18,6 +18,7 @@ from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import ToolDef
 
 import agentfault as af
+from agentfault.agents.eval_thread import runner
 from tests.scripted import call, scripted_model
 from tests.tasks.support import results, run_script, run_scripts
 
@@ -48,6 +49,11 @@ async def block_in_a_task(seconds: float):
         group.start_soon(block, seconds)
 
 
+async def block_in_a_deadline(seconds: float):
+    with anyio.fail_after(0.1):
+        await block(seconds)
+
+
 async def block_in_a_thread(seconds: float):
     await asyncio.to_thread(time.sleep, seconds)
 
@@ -66,6 +72,25 @@ def test_a_call_past_its_limit_fails_and_the_run_goes_on(tool):
         assert [result.failure for result in results(run)] == ["tool_error", None]
         assert "did not finish within 0.5 s" in results(run)[0].text
         assert run.turns[-1].text == "Done."
+
+
+@pytest.mark.parametrize("tool", [block, block_in_a_task, block_in_a_deadline])
+def test_a_stopped_tool_leaves_no_task_for_anyio_to_cancel_for_ever(tool):
+    """It would try on every turn of the loop, which takes a core and slows every later run."""
+    started = []
+
+    def noting(*arguments, **options):
+        started.append(factory(*arguments, **options))
+        return started[-1]
+
+    factory = (loop := runner()[0].loop).get_task_factory()
+    loop.set_task_factory(noting)
+    try:
+        run = run_script(inspect_task(tool, tool_timeout=0.5), call(tool.__name__, seconds=5e8), "")
+    finally:
+        loop.set_task_factory(factory)
+    assert "did not finish" in results(run)[0].text
+    assert started and [task for task in started if not task.done()] == []
 
 
 def test_a_stopped_tool_does_nothing_more_when_it_wakes():
