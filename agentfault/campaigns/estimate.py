@@ -9,13 +9,13 @@ import math
 import timeit
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from agentfault.agents.prompts import first_prompt
+from agentfault.campaigns.local import distinct_tokens
 from agentfault.campaigns.outline import Outline
 from agentfault.campaigns.progress import Progress
 from agentfault.engine.architectures import experts, why_no_shortcuts
@@ -23,7 +23,6 @@ from agentfault.engine.kernels import candidate_kernels
 from agentfault.engine.loading import CPU_MEMORY_GB
 from agentfault.faults.sampling import Pool
 from agentfault.faults.shapes import attention_layers, attention_shape
-from agentfault.records import common_length
 
 MEASURED_PROMPTS = 24
 REPLY_TOKENS = 150
@@ -56,9 +55,8 @@ def estimate(progress: Progress, model: Outline, source: dict[str, Any]) -> Fore
     plan, settings = progress.plan, progress.plan.settings
     cases = list(plan.cases.values())
     spread = cases[:: math.ceil(len(cases) / MEASURED_PROMPTS)]
-    prompts = sorted(tuple(first_prompt(case, model.chat, settings.reply_prefix, settings.thinking)) for case in spread)
-    prompt = fmean(map(len, prompts))
-    unshared = fmean(len(text) - common_length(before, text) for before, text in pairwise([(), *prompts]))
+    prompts = [tuple(first_prompt(case, model.chat, settings.reply_prefix, settings.thinking)) for case in spread]
+    prompt, unshared = fmean(map(len, prompts)), distinct_tokens(prompts) / len(prompts)
 
     runs: Counter[str] = Counter()
     for work in progress.pending(plan.size):

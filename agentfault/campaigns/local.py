@@ -76,13 +76,13 @@ def run_locally(
             return
         ready = _Wave(cases, settings, keep).run(model, ready, groups)
         if ready:
-            tokens = max(1, _distinct_tokens([twin for _, twin in ready]) // len(ready))
+            texts = ((*turn.prompt_ids, *turn.token_ids) for _, twin in ready for turn in twin.turns)
+            tokens = max(1, distinct_tokens(texts) // len(ready))
 
 
-def _distinct_tokens(runs: list[Run]) -> int:
-    """How many tokens the cache holds for these runs, which keeps a common prefix once."""
-    texts = sorted((*turn.prompt_ids, *turn.token_ids) for run in runs for turn in run.turns)
-    return sum(len(text) - common_length(before, text) for before, text in pairwise([(), *texts]))
+def distinct_tokens(texts: Iterable[tuple[int, ...]]) -> int:
+    """How many tokens the cache holds for these texts, since it keeps a common prefix once."""
+    return sum(len(text) - common_length(before, text) for before, text in pairwise([(), *sorted(texts)]))
 
 
 def _take(waiting: Iterable[Work], tasks: int) -> list[Work]:
