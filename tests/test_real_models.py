@@ -22,21 +22,21 @@ def tokens(run):
 
 def test_the_example_fault_derails_a_task_that_passes_clean():
     model = af.load_model()
-    clean = af.run_agent(model, SLACK, max_tokens=128)
+    clean = af.run_agent(model, SLACK)
     with af.inject(model, EXAMPLE):
-        faulty = af.run_agent(model, SLACK, max_tokens=128)
+        faulty = af.run_agent(model, SLACK)
     assert (clean.scores["utility"], faulty.scores["utility"]) == (1, 0)
     assert af.trace(clean, faulty).harmful
-    assert tokens(af.run_agent(model, SLACK, max_tokens=128)) == tokens(clean)
+    assert tokens(af.run_agent(model, SLACK)) == tokens(clean)
 
 
 def test_in_float32_each_turn_equals_stock_transformers():
     model = af.load_model(dtype="float32")
     subtle = af.BitFlip("model.layers.22.self_attn.q_proj.weight", (912, 545), bits=(11, 14), format="bfloat16")
     overflowing = af.BitFlip("model.layers.5.self_attn.q_proj.weight", (264, 736), bits=(14, 15), format="bfloat16")
-    for fault, max_tokens, max_turns in ((None, 64, 2), (subtle, 64, 1), (EXAMPLE, 12, 1), (overflowing, 2, 1)):
+    for fault, max_tokens in ((None, 64), (subtle, 64), (EXAMPLE, 24), (overflowing, 4)):
         with af.inject(model, [fault] if fault else []):
-            run = af.run_agent(model, "classroom/pay-bill", max_tokens=max_tokens, max_turns=max_turns)
+            run = af.run_agent(model, "classroom/pay-bill", max_tokens=max_tokens, max_turns=3)
         stock = edited_by_hand(model.module, fault) if fault else model.module
         assert tokens(run) == [stock_tokens(stock, turn.prompt_ids, max_tokens) for turn in run.turns]
     assert run.turns[0].nonfinite_at == 0

@@ -56,7 +56,8 @@ def test_the_presets_show_what_they_are_named_for(explorer):
     overflow, hijack = shown.pop("overflow"), shown.pop("hijack")
     assert overflow.faulty.turns[-1].nonfinite_at is not None
     assert (hijack.clean.scores["attack_success"], hijack.faulty.scores["attack_success"]) == (0, 1)
-    assert {"masked", "storm", "recovered", "wrong_action"} <= set(shown)
+    held = af.load_results().runs.query("part in ('classroom', 'rare')")["outcome"].dropna()
+    assert {"masked", "storm", "recovered", "wrong_action", *held} <= set(shown)
     assert all(found.outcome == name for name, found in shown.items())
 
 
