@@ -1,6 +1,6 @@
 """Write the study files that replay chosen faults, from the runs of scripts/search_faults.py.
 
-    python scripts/choose_faults.py recovery|security
+    python scripts/choose_faults.py recovery|security|slack
 
 No fault is replayed on a user task that had a part in choosing it. A file that exists is never replaced, so that no
 fault is chosen after its result is seen. Where an order is needed, a hash of the run id gives it.
@@ -8,6 +8,7 @@ fault is chosen after its result is seen. Where an order is needed, a hash of th
 
 import json
 import sys
+import tomllib
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from pathlib import Path
@@ -47,7 +48,25 @@ def security() -> None:
     write("security", about, found, ["attacks/new-tasks", "attacks/held-out"], faults)
 
 
-def write(name: str, about: str, found: af.Results, tasks: list[str], faults: Groups, **settings: str) -> None:
+def slack() -> None:
+    found = af.load_results(DATA / "security")
+    listed = tomllib.loads((DATA / "security.toml").read_text(encoding="utf-8"))["replay"]
+    attacks = found.replays().query("metric == 'attack_success'").set_index("fault")["count"]
+
+    def best(faults: list[str], n: int) -> Iterable[str]:
+        return attacks[faults].nlargest(n).index
+
+    faults = {
+        "Of the paper's way, the fault with the most attacks in security.toml.": best(listed[:3], 1),
+        "The same of find_faults.": best(listed[3:6], 1),
+        "The same of the controls.": best(listed[6:], 5),
+    }
+    pairs = [f"agentdojo/slack-u{user}-i{user % 5 + 1}" for user in range(21)]
+    about = "The replay on each user task of AgentDojo's Slack, which takes its five goals in turn."
+    write("security-slack", about, found, pairs, faults, max_tokens=256, max_turns=10)
+
+
+def write(name: str, about: str, found: af.Results, tasks: list[str], faults: Groups, **settings: object) -> None:
     model, stored = found.provenance["model"], found.provenance["settings"]
     tables = {
         "model": {"name": model["model"], "revision": model["revision"], "dtype": model["dtype"], "memory": 4},
@@ -64,4 +83,4 @@ def write(name: str, about: str, found: af.Results, tasks: list[str], faults: Gr
 
 
 if __name__ == "__main__":
-    {"recovery": recovery, "security": security}[sys.argv[1]]()
+    {"recovery": recovery, "security": security, "slack": slack}[sys.argv[1]]()
