@@ -40,6 +40,8 @@ def doubtful(results: Results) -> pd.Series:
 def pick_run(results: Results, *rules: str) -> Run:
     """The faulted run with the fewest tokens that fits a rule: an example that anyone can choose again.
 
+    A `doubtful()` run is taken only if no other fits.
+
     Args:
         results: A study, or a selection of one.
         rules: Pandas queries on the columns of `results.runs`, on the twin's, which end in "_twin", and on `doubtful`.
@@ -47,7 +49,7 @@ def pick_run(results: Results, *rules: str) -> Run:
 
     Example:
         ```python
-        af.pick_run(results, "outcome == 'storm' and success_twin", "not doubtful")
+        af.pick_run(results, "outcome == 'storm' and success_twin", "outcome == 'storm'")
         ```
     """
     runs = results.runs.assign(doubtful=doubtful(results))
@@ -59,5 +61,5 @@ def pick_run(results: Results, *rules: str) -> Run:
     fitting = next((found for rule in rules if len(found := pairs.query(rule, engine="python"))), pairs)
     if rules and fitting is pairs:
         warnings.warn(f"This study has no run with {rules[-1]}. This is another of its runs.", stacklevel=2)
-    tokens = fitting["input_tokens"] + fitting["output_tokens"]
-    return results.run(fitting.loc[tokens.idxmin(), "run_id"])
+    sized = fitting.assign(tokens=fitting["input_tokens"] + fitting["output_tokens"])
+    return results.run(sized.sort_values(["doubtful", "tokens"])["run_id"].iloc[0])

@@ -161,6 +161,8 @@ def test_runs_that_predate_the_overflow_fix_support_no_claim_and_are_not_picked(
     assert list(af.doubtful(results)) == list(results.runs["fault"].notna())
     assert ours(results, REPLAY) == ("0.0% with no fault", 7, "Not shown: its runs predate the overflow fix")
     assert af.pick_run(results, "not doubtful", "outcome == 'benign'").faults == OTHER
+    sound = replay_study(tmp_path / "later", 0.0, NUMERICS | {"arithmetic": "2"})
+    assert "arithmetic" in af.pick_run(af.load_results([results.folder, sound.folder])).numerics
 
 
 def test_a_picked_run_is_the_shortest_that_fits_and_a_study_without_one_says_so(tmp_path):
