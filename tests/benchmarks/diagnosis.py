@@ -16,6 +16,7 @@ from http import HTTPStatus
 
 import agentfault as af
 from agentfault.faults import api_effects, api_injector, tool
+from agentfault.faults.api import CONFIGS
 
 WORDINGS = ("status line", "description", "exception")
 
@@ -63,10 +64,8 @@ def reworded(run, wording):
 def main():
     results, right, runs = af.load_results(recorded="api"), Counter(), Counter()
     for row in results.runs.query("fired and fault.notna()").itertuples():
-        run, kind = (
-            results.run(row.run_id),
-            re.sub(r"_(single|burst|intermittent|persistent|pos)\w*$", "", row.fault_name),
-        )
+        run = results.run(row.run_id)
+        kind = CONFIGS[row.fault_name].type if row.fault_kind == "ApiFault" else row.fault_name
         versions = {"ours": run} | {name: reworded(run, at) for at, name in enumerate(WORDINGS)}
         for group in ("all", *["with a notice"] * bool(NOTICE.search(run.firings[0].after))):
             runs[group] += 1

@@ -42,6 +42,9 @@ def rerun(model, runs):
 def first_turns_differ(runs):
     """How many runs of one model begin otherwise in stock transformers."""
     source = runs[0].numerics
+    kinds = {tuple(run.numerics[key] for key in ("model", "storage", "dtype")) for run in runs}
+    if kinds != {(source["model"], "bfloat16", "float32")}:
+        sys.exit(f"--stock needs parts of one model, with bfloat16 weights and float32 arithmetic. These have {kinds}.")
     stock = AutoModelForCausalLM.from_pretrained(source["model"], revision=source["revision"], dtype="float32")
     differ = 0
     for run in runs:
