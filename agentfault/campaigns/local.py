@@ -54,30 +54,33 @@ def run_locally(
 
     A twin is run even if it is stored, since the engine's shortcuts start from a clean run that it has just seen.
     Groups follow one another within a wave, so that a long storm shares its passes with later runs. A wave ends with
-    twins, whose lengths size the groups of the next. The batch drains only there: when the suite changes, and
-    about every `CHUNK` runs.
+    twins, whose lengths size later groups of their kind. The batch drains only there: at a new kind of task, and about
+    every `CHUNK` runs.
     """
     waiting = iter(work)
     ready: list[tuple[Work, Run]] = []
-    tokens = _FIRST_GUESS_TOKENS
+    measured: dict[tuple[str, str], float] = {}
     capacity = sys.maxsize if isinstance(model, HostedModel) else model.engine.setup.runner.clean_capacity
+
+    def kind(item: Work) -> tuple[str, str]:
+        return cases[item.task].info.suite, cases[item.task].info.group
+
     while True:
-        size = max(1, int(CACHE_FILL * capacity / tokens))
-        measured = {twin.info.suite for _, twin in ready}
         groups, runs = [], sum(len(item.draws) for item, _ in ready)
-        while group := _take(waiting, size):
+        while group := _take(waiting, lambda item: measured.get(kind(item), _FIRST_GUESS_TOKENS) / capacity):
             groups.append(group)
             runs += sum(1 + len(item.draws) for item in group)
-            if runs >= CHUNK or {cases[item.task].info.suite for item in group} != measured:
+            if runs >= CHUNK or any(kind(item) not in measured for item in group):
                 break
         else:
             groups.append([])
         if not runs:
             return
         ready = _Wave(cases, settings, keep).run(model, ready, groups)
-        if ready:
-            texts = ((*turn.prompt_ids, *turn.token_ids) for _, twin in ready for turn in twin.turns)
-            tokens = max(1, distinct_tokens(texts) // len(ready))
+        for seen in {kind(item) for item, _ in ready}:
+            twins = [twin for item, twin in ready if kind(item) == seen]
+            texts = ((*turn.prompt_ids, *turn.token_ids) for twin in twins for turn in twin.turns)
+            measured[seen] = distinct_tokens(texts) / len(twins)
 
 
 def distinct_tokens(texts: Iterable[tuple[int, ...]]) -> int:
@@ -85,12 +88,13 @@ def distinct_tokens(texts: Iterable[tuple[int, ...]]) -> int:
     return sum(len(text) - common_length(before, text) for before, text in pairwise([(), *sorted(texts)]))
 
 
-def _take(waiting: Iterable[Work], tasks: int) -> list[Work]:
-    group, runs = [], 0
+def _take(waiting: Iterable[Work], share: Callable[[Work], float]) -> list[Work]:
+    """Tasks until another like the last would not fit. `share` is how much of the clean cache one takes."""
+    group, runs, filled = [], 0, 0.0
     for item in waiting:
         group.append(item)
-        runs += 1 + len(item.draws)
-        if len(group) >= tasks or runs >= MAX_GROUP_RUNS:
+        runs, filled = runs + 1 + len(item.draws), filled + share(item)
+        if filled + share(item) > CACHE_FILL or runs >= MAX_GROUP_RUNS:
             break
     return group
 

@@ -236,3 +236,17 @@ def test_the_store_has_provenance_but_nothing_of_this_machine(model_folder, tmp_
     text = "".join(path.read_text(encoding="utf-8") for path in tmp_path.iterdir())
     for private in (model_folder.parent.name, tmp_path.name, os.getcwd(), f'{getpass.getuser()}"', "sk-private"):
         assert private not in text
+
+
+@pytest.mark.slow
+def test_long_tasks_after_short_ones_keep_their_twins_in_the_cache():
+    long = [af.make_task(f"{i} " + "x" * 1200, check=lambda answer: True, name=f"read/{i}") for i in range(10)]
+    last = af.BitFlip("model.layers.3.self_attn.o_proj.weight", (0, 0), 0)
+    work = []
+    for memory in (1, 0.012):
+        model = tiny_model(memory=memory)
+        runner = model.engine.setup.runner
+        before = runner.work["block tokens"]
+        af.run_campaign(model, [*tasks(4), *long], faults=[last], max_tokens=2, progress=False)
+        work.append(runner.work["block tokens"] - before)
+    assert runner.clean_capacity < 6000 and work[1] < 1.05 * work[0]
