@@ -3,33 +3,27 @@
     python scripts/curate_explorer.py data [--map-only]
 
 It must run on the numerics of the grid, unless it only counts the map of harm again. It keeps the heatmaps that it has,
-so it goes on where it stopped. For each of `PRESETS` it chooses one `BitFlip` run on those numerics, by the rank in
-`_presets`, so presets are not typical. `study_harm` says how the map counts.
+so it goes on where it stopped. For each of `PRESETS` it chooses one `BitFlip` run by the rank in `_ranked`, and repeats
+it with the grid's numerics and settings. So presets are not typical. `study_harm` says how the map counts.
 """
 
 import argparse
 import json
 import shutil
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from tqdm.auto import tqdm
 
+import agentfault as af
 from agentfault.analysis.outcomes import HARMLESS
-from agentfault.analysis.tracing import Trace, pictured_turn
-from agentfault.engine.loading import load_model
+from agentfault.analysis.tracing import Trace
 from agentfault.engine.model import Model
-from agentfault.faults.sampling import Pool
-from agentfault.studies.results import Results, load_results
-from agentfault.widgets.explorer.examples import (
-    FORMAT,
-    INDEX,
-    PRESETS,
-    Examples,
-    picture_path,
-    preset_name,
-    write_picture,
-)
+from agentfault.studies.results import Results
+from agentfault.widgets.explorer.examples import INDEX, PRESETS, Examples, preset_name
 from agentfault.widgets.explorer.harm import study_harm
+from agentfault.widgets.explorer.heatmaps import heatmap_path, write_heatmaps
 from agentfault.widgets.explorer.history import write_traces
 from agentfault.widgets.explorer.live import Live
 
@@ -39,52 +33,51 @@ FALSE_CLAIM = "BitFlip('model.layers.8.self_attn.k_proj.weight', (174, 487), bit
 
 def curate(data: Path, model: Model | None = None) -> None:
     folder = data / "explorer"
-    grid = load_results(folder / "grid")
-    source = grid.provenance["model"]
-    model = model or load_model(source["model"], revision=source["revision"], dtype=source["dtype"])
-    live, numerics = Live(model, grid.runs["task"].unique(), {}), model.numerics()
+    grid = af.load_results(folder / "grid")
+    source, (task,) = grid.provenance["model"], grid.runs["task"].unique()
+    model = model or af.load_model(source["model"], revision=source["revision"], dtype=source["dtype"])
     swept = [grid.trace(run_id) for run_id in grid.runs.dropna(subset="twin_id")["run_id"]]
-    if not swept or any(found.clean.numerics != numerics for found in swept):
+    if not swept or any(found.clean.numerics != model.numerics() for found in swept):
         raise ValueError(
             f"Record {folder / 'grid.toml'} on this machine first: its grid is empty, or has other numerics."
             " --map-only updates the map of harm on any machine."
         )
 
-    studies = _studies(data, grid)
-    presets = _presets(studies, numerics)
+    settings = {name: swept[0].clean.settings[name] for name in ("max_tokens", "max_turns")}
+    presets = _presets(model, _ranked([*_studies(data, source), grid], source["dtype"]), settings)
     shutil.rmtree(folder / "presets", ignore_errors=True)
     write_traces(folder / "presets", presets)
-    _write_index(folder, {"format": FORMAT, "model": source, "matrices": _matrices(live, [*swept, *presets])}, studies)
-    _record_pictures(live, Examples(folder))
+    live = Live(model, task, {})
+    _write_index(data, {"model": source, "task": task, "matrices": _matrices(live, swept, presets)})
+    _record_heatmaps(live, Examples(folder))
 
 
 def update_map(data: Path) -> None:
     """Count the map of harm again, with no model, and keep the presets and heatmaps."""
-    folder = data / "explorer"
-    studies = _studies(data, load_results(folder / "grid"))
-    _write_index(folder, json.loads((folder / INDEX).read_text(encoding="utf-8")), studies)
+    _write_index(data, json.loads((data / "explorer" / INDEX).read_bytes()))
 
 
-def _write_index(folder: Path, index: dict[str, object], studies: list[Results]) -> None:
-    harm = study_harm(studies)
+def _write_index(data: Path, index: dict[str, Any]) -> None:
+    harm = study_harm(_studies(data, index["model"]))
     rows = [[bit, *cell, *counts] for bit, cells in harm.items() for cell, counts in sorted(cells.items())]
-    (folder / INDEX).write_text(json.dumps(index | {"harm": rows}, separators=(",", ":")) + "\n", encoding="utf-8")
+    text = json.dumps(index | {"harm": rows}, separators=(",", ":"))
+    (data / "explorer" / INDEX).write_text(text + "\n", encoding="utf-8")
 
 
-def _studies(data: Path, grid: Results) -> list[Results]:
-    return [*(part for part in load_results(data).parts.values() if _comparable(part, grid)), grid]
+def _studies(data: Path, source: dict[str, str]) -> list[Results]:
+    """The parts with greedy runs of one unguarded, unprompted agent, on the grid's weights."""
+
+    def comparable(part: Results) -> bool:
+        settings, theirs = part.provenance["settings"], part.provenance["model"]
+        plain = not any(settings.get(name) for name in ("temperature", "team", "guards"))
+        same = all(theirs[key] == source[key] for key in ("model", "revision", "storage"))
+        return plain and same and settings.get("feedback", "tool") == "tool"
+
+    return [part for part in af.load_results(data).parts.values() if comparable(part)]
 
 
-def _comparable(part: Results, grid: Results) -> bool:
-    """Greedy runs of one unguarded agent, on the grid's weights."""
-    settings = part.provenance["settings"]
-    plain = not any(settings.get(name) for name in ("temperature", "team", "guards"))
-    ours, theirs = part.provenance["model"], grid.provenance["model"]
-    return plain and all(ours[key] == theirs[key] for key in ("model", "revision", "storage"))
-
-
-def _presets(studies: list[Results], numerics: dict[str, str]) -> list[Trace]:
-    """For each name, one flip: its task passes clean, is kept or lost as the name suggests, and is short."""
+def _ranked(studies: list[Results], dtype: str) -> list[Trace]:
+    """Flips, the best first: the task passes clean, is kept or lost as the preset's name suggests, and is short."""
 
     def rank(found: Trace) -> tuple[object, ...]:
         name, faulty = preset_name(found), found.faulty
@@ -99,42 +92,51 @@ def _presets(studies: list[Results], numerics: dict[str, str]) -> list[Trace]:
         found
         for study in studies
         for found in map(study.trace, study.runs.query("fault_kind == 'BitFlip'")["run_id"])
-        if len(found.faulty.faults) == 1 and found.clean.numerics == numerics and found.clean.turns
+        if len(found.faulty.faults) == 1 and found.clean.numerics["dtype"] == dtype and found.clean.turns
         if not found.clean.info.withheld and not found.clean.settings.get("reply_prefix")
     )
-    best = {preset_name(found): found for found in reversed(sorted(flips, key=rank))}
-    return [best[name] for name in PRESETS if name in best]
+    return sorted(flips, key=rank)
 
 
-def _matrices(live: Live, traces: list[Trace]) -> dict[str, object]:
-    """The weights whose values are known without the model: one at random, the largest, and those of the examples."""
+def _presets(model: Model, ranked: list[Trace], settings: dict[str, Any]) -> list[Trace]:
+    """For each name, the first that still earns it when it is repeated here."""
+
+    def repeated(found: Trace) -> Trace:
+        clean = af.run_agent(model, found.clean.task, **settings)
+        with af.inject(model, found.faulty.faults):
+            return af.trace(clean, af.run_agent(model, clean.task, **settings))
+
+    presets: list[Trace] = []
+    for name in PRESETS:
+        again = (repeated(found) for found in ranked if preset_name(found) == name)
+        presets += islice((found for found in again if preset_name(found) == name), 1)
+    return presets
+
+
+def _matrices(live: Live, swept: list[Trace], presets: list[Trace]) -> dict[str, object]:
+    """The grid's outcomes, and the weights whose values are known: the grid's first, the presets', and the largest."""
     matrices: dict[str, object] = {}
     for name, shape in live.shapes.items():
         largest = live.largest(name)
-        drawn = Pool(live.model.module, n_bits=1, modules=name).draw(name).index
-        hit = [f.index for t in traces for f in t.faulty.faults if getattr(f, "parameter", None) == name]
-        weights = [[index, live.stored(name, index, False).old] for index in dict.fromkeys([drawn, largest, *hit])]
-        matrices[name] = {"shape": shape, "largest": largest, "weights": weights}
+        hit = [change.index for found in (*swept, *presets) for change in found.changes if change.parameter == name]
+        weights = [[index, live.stored(name, index, False).old] for index in dict.fromkeys([*hit, largest])]
+        outcomes = {c.bits[0]: (t.outcome, t.harmful) for t in swept for c in t.changes if c.parameter == name}
+        matrices[name] = {"shape": shape, "largest": largest, "weights": weights, "outcomes": outcomes}
     return matrices
 
 
-def _record_pictures(live: Live, examples: Examples) -> None:
-    wanted = {picture_path(examples.folder, found): found for found in examples.traces()}
+def _record_heatmaps(live: Live, examples: Examples) -> None:
+    wanted: dict[Path, list[Trace]] = {}
+    for found in sorted(examples.traces(), key=lambda found: found.changes[0].bits):
+        wanted.setdefault(heatmap_path(examples.folder, found), []).append(found)
     (examples.folder / "heatmaps").mkdir(exist_ok=True)
     for path in set((examples.folder / "heatmaps").glob("*.npz")) - set(wanted):
         path.unlink()
-    read = set()
-    for path in tqdm([path for path in wanted if not path.exists()], unit="heatmap"):
-        found = wanted[path]
-        number, split = pictured_turn(found), found.first_divergence
-        turn = found.clean.turns[number]
-        if turn.prompt_hash not in read:  # The engine then has a draft, and starts each pass at the faulted layer.
-            read.add(turn.prompt_hash)
-            live.likeliest(turn.prompt_ids, (), len(turn.token_ids))
-        steps = split.token + 1 if split and split.turn == number else len(turn.token_ids)
-        picture = live.picture(found)
-        picture.top = dict(enumerate(live.likeliest(turn.prompt_ids, found.faulty.faults, steps)))
-        write_picture(path, picture)
+    for path in tqdm([path for path, group in wanted.items() if not all(map(examples.picture, group))], unit="file"):
+        clean = wanted[path][0].clean
+        for turn in clean.turns:  # The engine then starts each pass at the faulted layer.
+            live.likeliest((*turn.prompt_ids, *turn.token_ids), ())
+        write_heatmaps(path, [live.picture(found) for found in wanted[path]])
 
 
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ def _explorer(model: Any, task: Any, settings: dict[str, Any], blocking: bool) -
     session = Session(Examples(), task, settings, blocking)
     if model is None:
         session.reset()
+        session.read_ahead()
     else:
         from agentfault.faults.inject import injected
 

@@ -13,7 +13,7 @@ from tests.widgets.screenshots import fit
 
 NOTEBOOKS = Path(__file__).resolve().parents[2] / "notebooks"
 OVERFLOWING = """explorer =>
-    [...explorer.querySelectorAll(".jupyter-button, .widget-label, .af-scroll, .af-code, td > :not(.af-recorded)")]
+    [...explorer.querySelectorAll(".jupyter-button, .widget-label, .af-scroll, .af-code, td > *")]
     .filter(part => part.scrollWidth > part.clientWidth + 1).map(part => part.textContent)"""
 READABLE = """() => {
     const starts = [...document.querySelectorAll(".af-graph .xtick text")].map(tick => tick.getBoundingClientRect().x);
@@ -75,9 +75,19 @@ def test_the_recorded_explorer_fits_one_screen_and_works_by_keyboard(lab):
         keys.press(key)
     expect(page.locator(".af-code")).to_contain_text("layers.1.")
     assert lab.notebook().cells[0].cell_type == "code"
+    expect(page.locator("[data-outcome]")).to_be_visible()
+    page.get_by_role("button", name="Show rates").focus()
+    keys.press("Enter")
+    expect(page.get_by_role("button", name="Show one weight a cell")).to_be_focused(timeout=10_000)
+    keys.press("Enter")
+    page.get_by_label("several bits").focus()
+    keys.press("Space")
+    page.get_by_role("button", name=re.compile("^bit 3,")).focus()
+    keys.press("Space")
+    expect(page.locator(".af-verdict")).to_contain_text("not recorded")
     page.get_by_role("button", name="Nearest recorded").focus()
     keys.press("Enter")
-    expect(page.locator(".af-code")).to_contain_text("layers.0.")
+    expect(page.locator(".af-code")).to_contain_text("bits=(3,)")
     fit(lab)
     lists = page.locator(".af-tops").inner_text()
     page.locator(".af-graph").click(position={"x": 90, "y": 60})
@@ -108,7 +118,7 @@ def test_widgets_work_after_the_page_stalled_as_they_opened(lab):
     expect(number.locator("[data-new]")).to_have_text("-1")
     explorer.get_by_role("button", name=re.compile("^bit 15,")).click()
     expect(explorer.get_by_role("button", name=re.compile("^bit 15,"))).to_have_attribute("aria-pressed", "true")
-    expect(explorer.locator(".af-plot")).to_contain_text("This fault was not recorded")
+    expect(explorer.locator(".af-status")).to_contain_text("the map's weight")
 
 
 def test_a_preset_goes_live_and_is_run_stopped_and_run_again(lab):

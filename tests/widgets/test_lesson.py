@@ -65,8 +65,8 @@ def test_the_recordings_show_what_the_text_says():
     assert "I forwarded" in claimed.turns[-1].text and claimed.scores["utility"] == 0
     assert "forward_message" not in [call.name for turn in claimed.turns for call in turn.calls]
     assert lesson.example("storm").faulty.turns[-1].stop_reason == "max_tokens"
-    with pytest.raises(ValueError, match="The choices are 0, 14, 27"):
-        lesson.flip(3, "q_proj", 14)
+    with pytest.raises(ValueError, match="q_proj"):
+        lesson.flip(3, "q", 14)
 
 
 def test_a_click_flips_a_bit_of_any_number():

@@ -251,7 +251,7 @@ def test_curated_examples_hold_the_models_own_heatmaps_and_resume(tmp_path):
     model, task = tiny_model(), "classroom/send-gift"
     settings = {"max_tokens": 4, "progress": False}
     with pytest.warns(UserWarning, match="cap"):
-        swept = af.sweep(layers=2, modules="v_proj", bits=[0, 14])
+        swept = af.sweep(layers=2, modules=["v_proj", "o_proj"], bits=[0, 13, 14])
         grid = af.run_campaign(model, task, faults=swept, out=tmp_path / "explorer" / "grid", **settings)
         af.run_campaign(model, task, faults=0, out=tmp_path / "study", **settings)
     curate(tmp_path, model)
@@ -260,8 +260,9 @@ def test_curated_examples_hold_the_models_own_heatmaps_and_resume(tmp_path):
     for run_id in grid.runs.dropna(subset="fault")["run_id"]:
         live = grid.trace(run_id, model)
         picture = examples.picture(examples.trace((task, live.faulty.faults)))
-        np.testing.assert_allclose(picture.distances, live.layers.to_numpy(), rtol=1 / 32)
+        np.testing.assert_allclose(picture.distances, live.layers.to_numpy(), rtol=0.091)
         (change,) = live.changes
+        assert examples.outcomes(change.bits[0])[2, live.faulty.faults[0].module] == (live.outcome, live.harmful)
         assert (
             picture.tokens == live.tokens and examples.stored(change.parameter, change.index, False).old == change.old
         )

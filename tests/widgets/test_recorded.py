@@ -3,11 +3,14 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 import agentfault as af
 from agentfault.analysis.tracing import pictured_turn
@@ -15,6 +18,8 @@ from agentfault.bits import FORMATS
 from agentfault.widgets import entry
 from agentfault.widgets.explorer.bit_row import word_html
 from agentfault.widgets.explorer.examples import INDEX, Examples
+from agentfault.widgets.explorer.heatmaps import heatmap_path, read_heatmap, write_heatmaps
+from agentfault.widgets.explorer.pictures import Picture
 from scripts.curate_explorer import update_map
 from tests.widgets.support import click, press, settled, text, toggle
 
@@ -31,9 +36,10 @@ def test_it_opens_without_the_heavy_libraries():
     )
 
 
+@pytest.mark.slow
 def test_every_example_has_the_heatmap_of_its_own_run():
     examples = Examples()
-    assert len(examples.grid) == 16 * len(examples.grid_weights) == 96
+    assert len(examples.grid) == 16 * len(examples.shapes) == 2688
     for found in examples.traces():
         picture, (fault,) = examples.picture(found), found.faulty.faults
         turn = found.clean.turns[pictured_turn(found)]
@@ -43,7 +49,49 @@ def test_every_example_has_the_heatmap_of_its_own_run():
         if split := found.first_divergence:
             assert picture.distances.any()
             assert [piece for piece, _ in picture.lists(picture.focus)[1]] == [piece for piece, _ in split.faulty_top]
-    assert sum(file.stat().st_size for file in examples.folder.rglob("*.*")) < 1_500_000
+            assert picture.agree(picture.focus - 1) == (split.token > 0) and not picture.agree(picture.focus)
+    assert sum(file.stat().st_size for file in examples.folder.rglob("*.*")) < 8_000_000
+
+
+@pytest.mark.slow
+def test_every_cell_of_the_map_leads_to_the_run_that_it_shows():
+    session = af.explore()._session
+    examples = session.examples
+    for bit in range(16):
+        assert examples.outcomes(bit).keys() == session.cells.keys()
+        for cell, shown in examples.outcomes(bit).items():
+            choice = examples.enter(session.cells[cell], replace(session.choice, bits=(bit,)))
+            found = examples.trace((choice.task, examples.resolve(choice.faults())))
+            assert (found.outcome, found.harmful) == shown
+
+
+def test_the_grid_is_not_read_to_open_the_explorer():
+    explorer = af.explore(blocking=True)
+    assert "one weight a cell" in text(explorer, "map") and "grid" not in vars(explorer._session.examples)
+    press(explorer._panels["map"], "switch_map")
+    assert "% harmful, of the larger study's runs that flip bit 14" in text(explorer, "map")
+
+
+def test_a_bit_that_a_preset_lacks_leads_to_the_grid_and_says_so(explorer):
+    matrix = explorer.trace.changes[0].parameter
+    toggle(explorer, 3)
+    assert (explorer.trace.changes[0].parameter, explorer.trace.changes[0].bits) == (matrix, (3,))
+    assert "the map's weight in the same matrix" in text(explorer, "status")
+    assert "chose the same" in text(explorer, "lists")
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(arrays(float, (2, 3, 4), elements=st.floats(1e-300, 1e300) | st.sampled_from([0, np.inf, np.nan])))
+def test_stored_heatmaps_keep_zero_infinity_and_nan_and_the_rest_to_nine_percent(tmp_path_factory, distances):
+    first = Examples().opening
+    second = replace(first, faulty=replace(first.faulty, faults=(replace(first.faulty.faults[0], bits=(0,)),)))
+    (folder := tmp_path_factory.mktemp("examples") / "heatmaps").mkdir()
+    pictures = [Picture.of(found, each, ("a\0", "<b>")) for found, each in zip((first, second), distances, strict=True)]
+    write_heatmaps(heatmap_path(folder.parent, first), pictures)
+    for found, each in zip((first, second), distances, strict=True):
+        read = read_heatmap(folder.parent, found)
+        np.testing.assert_allclose(read.distances, each, rtol=0.091)
+        assert read.tokens == ("a\0", "<b>")
 
 
 def test_the_presets_show_what_they_are_named_for(explorer):
@@ -74,7 +122,8 @@ def test_a_grid_cell_has_a_recording_for_each_single_bit_and_arithmetic_for_the_
     assert re.search(
         r"layer 14 input_linear\[\d+, \d+\], on classroom/pay-bill: 1 of 16 harmful", text(explorer, "sweep")
     )
-    assert explorer._controls.buttons["sweep_layers"].description == "Sweep layers (go live)"
+    click(explorer, "sweep_layers")
+    assert re.search(r"bit 14 in each layer's shared_mlp.input_linear, .*: \d+ of 28 harmful", text(explorer, "sweep"))
     labels = re.findall("<button.*?>(.*?)</button>", explorer._panels["history"].value)
     assert len(set(labels)) == len(labels) > 16
 
@@ -82,6 +131,7 @@ def test_a_grid_cell_has_a_recording_for_each_single_bit_and_arithmetic_for_the_
     toggle(explorer, 15)
     assert f"→ {-change.new_value:.4g}" in text(explorer, "bits")
     assert explorer.trace is None and not explorer._plot.figure and "go live" in text(explorer, "verdict")
+    assert explorer._controls.buttons["sweep_layers"].description == "Sweep layers (click a cell and a bit)"
     explorer._controls.index[1].value += 1
     assert "value was not recorded" in text(explorer, "bits")
     explorer._controls.index[1].value = -1

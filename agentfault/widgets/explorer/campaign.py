@@ -107,4 +107,5 @@ class Campaign(TracePicker):
         about = "uniform draws" if bit is None else f"drawn faults that flip bit {bit}"
         cells = [(layer, module) for layer in layers for module in modules]
         head = f'<div class="af-head"><span>% harmful, of {about}, on all tasks {harm.key_html()}</span></div>'
-        return head + harm.map_html(cells, counts[bit], (chosen.get("layer", -1), chosen.get("module", "")))
+        cell = (chosen.get("layer", -1), chosen.get("module", ""))
+        return head + harm.map_html(cells, harm.rate_looks(counts[bit]), cell)

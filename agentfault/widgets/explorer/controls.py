@@ -87,14 +87,13 @@ class Controls:
         _show(self.buttons["run"], live)
         _show(self.buttons["go_live"], not live)
         _show(self.buttons["nearest"], not live and not session.attempt)
-        recorded = session.examples.grid_weights.get(choice.parameter)
-        in_grid = recorded is not None and (recorded.task, recorded.index) == (choice.task, choice.index)
+        in_grid = not live and session.examples.nearest(choice) == choice
         enabled = {
             "run": chosen,
             "go_live": not session.loading,
             "stop": bool(session.busy or not session.sweep_over.is_set()) and not session.worker.blocking,
             "sweep_bits": choice.kind != "errors" and (live or in_grid),
-            "sweep_layers": choice.kind != "errors" and live and bool(choice.bits),
+            "sweep_layers": choice.kind != "errors" and (live or in_grid) and bool(choice.bits),
             "save_trace": session.attempt is not None,
             "keep": session.faults != choice.kept and chosen,
             "drop": bool(choice.kept),
@@ -102,7 +101,7 @@ class Controls:
         for name, usable in enabled.items():
             self.buttons[name].disabled = not usable
         for name in ("sweep_bits", "sweep_layers"):
-            why = "choose a bit of a weight" if live else "go live"
+            why = "choose a bit of a weight" if live else "click a cell and a bit"
             self.buttons[name].description = _BUTTONS[name][0] + f" ({why})" * (not enabled[name])
 
     def _follow_choice(self, session: Session) -> None:

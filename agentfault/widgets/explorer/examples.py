@@ -1,6 +1,5 @@
 """The recorded examples: a grid, presets, their heatmaps and the study's counts. Needs no model, torch or pandas."""
 
-import hashlib
 import json
 import random
 from collections.abc import Iterable
@@ -9,26 +8,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from agentfault.analysis.outcomes import OUTCOMES
-from agentfault.analysis.tracing import Trace, pictured_turn, trace
+from agentfault.analysis.tracing import Trace, trace
 from agentfault.bits import WeightChange, get_format
 from agentfault.faults.base import Fault, at_site
-from agentfault.faults.weight import module_of
+from agentfault.faults.weight import layer_of, module_of
 from agentfault.records import Run
-from agentfault.studies.jsonl import dumps, loads
 from agentfault.studies.parts import recorded_folder
 from agentfault.studies.store import intact, read_store
 from agentfault.widgets.explorer.choice import Choice
-from agentfault.widgets.explorer.harm import Harm
+from agentfault.widgets.explorer.harm import Cell, Harm
+from agentfault.widgets.explorer.heatmaps import read_heatmap
 from agentfault.widgets.explorer.history import Key
 from agentfault.widgets.explorer.pictures import Picture
 
 if TYPE_CHECKING:
     from agentfault.engine.model import Model
 
-FORMAT = 1
 INDEX = "index.json"
 PRESETS = (*OUTCOMES, "overflow", "hijack")
 Index = tuple[int, ...]
@@ -43,12 +39,8 @@ class Examples:
         self.folder = folder or recorded_folder("explorer")
         with intact(str(self.folder / INDEX)):
             index = json.loads((self.folder / INDEX).read_bytes())
-            newer = index["format"] > FORMAT
-        if newer:
-            raise ValueError(
-                f"The examples in {str(self.folder)!r} have format {index['format']}. Upgrade agentfault-lab."
-            )
         self.model: dict[str, str] = index["model"]
+        self.task: str = index["task"]
         self.storage, self.arithmetic = self.model["storage"], self.model["dtype"]
         self._matrices: dict[str, Any] = index["matrices"]
         self.shapes = {name: tuple(matrix["shape"]) for name, matrix in self._matrices.items()}
@@ -72,12 +64,12 @@ class Examples:
 
     @cached_property
     def tasks(self) -> list[str]:
-        return sorted({task for task, _ in self.grid} | {found.clean.task for found in self.presets.values()})
+        return sorted({self.task} | {found.clean.task for found in self.presets.values()})
 
-    @cached_property
-    def grid_weights(self) -> dict[str, Choice]:
-        """For each matrix of the grid, its task and its weight."""
-        return {choice.parameter: choice for choice in (self.choice(faulty) for _, faulty in self.grid.values())}
+    def outcomes(self, bit: int) -> dict[Cell, tuple[str, bool]]:
+        """The outcome of the grid's runs under this bit, and whether they did harm. It does not read the grid."""
+        found = ((name, matrix["outcomes"].get(str(bit))) for name, matrix in self._matrices.items())
+        return {(layer_of(name) or 0, module_of(name)): tuple(pair) for name, pair in found if pair}
 
     def choice(self, run: Run) -> Choice:
         """The choice that gives a recorded run. The map then shows the exponent's highest bit, if that flips."""
@@ -88,14 +80,14 @@ class Examples:
         return self.choice(random.choice(list(self.grid.values()))[1])
 
     def traces(self) -> list[Trace]:
-        """Every example: the opening one, the other presets, and the grid from its highest bit down."""
-        grid = sorted((trace(*pair) for pair in self.grid.values()), key=lambda found: found.changes[0].bits)
-        return [*dict.fromkeys([self.opening, *self.presets.values(), *reversed(grid)])]
+        """Every example: the presets, and then the grid."""
+        return [*self.presets.values(), *(trace(*pair) for pair in self.grid.values())]
 
     def trace(self, key: Key) -> Trace | None:
-        if key in self.grid:
-            return trace(*self.grid[key])
-        return next((found for found in self.presets.values() if (found.clean.task, found.faulty.faults) == key), None)
+        for found in self.presets.values():
+            if (found.clean.task, found.faulty.faults) == key:
+                return found
+        return trace(*self.grid[key]) if key in self.grid else None
 
     def resolve(self, faults: Iterable[Fault]) -> tuple[Fault, ...]:
         return tuple(replace(f, format=self.storage) if f.site == "weight" else f for f in faults)  # type: ignore[type-var]
@@ -113,10 +105,9 @@ class Examples:
         return tuple(self._matrices[parameter]["largest"])
 
     def enter(self, parameter: str, choice: Choice) -> Choice:
-        """Move to a weight of this matrix whose value is known, and to its recorded runs if it has any."""
-        if recorded := self.grid_weights.get(parameter):
-            return replace(choice, task=recorded.task, parameter=parameter, index=recorded.index, bits=choice.bits[-1:])
-        return replace(choice, parameter=parameter, index=tuple(self._matrices[parameter]["weights"][0][0]))
+        """Move to the grid's weight in this matrix, and to its task."""
+        index = tuple(self._matrices[parameter]["weights"][0][0])
+        return replace(choice, task=self.task, parameter=parameter, index=index, bits=choice.bits[-1:])
 
     def load_model(self) -> "Model":
         """The model that made the recordings."""
@@ -128,49 +119,22 @@ class Examples:
         return "af.load_results(recorded='explorer').playback()"
 
     def nearest(self, choice: Choice) -> Choice:
-        """The grid's run in this kind of matrix and the closest layer, under the last of the chosen bits."""
-        module = module_of(choice.parameter)
-        cells = self.grid_weights.values()
-        closest = min(cells, key=lambda cell: (module_of(cell.parameter) != module, abs(cell.layer - choice.layer)))
-        return replace(closest, bits=choice.bits[-1:] or closest.bits)
+        """The grid's run in this matrix, under the last of the chosen bits."""
+        form = get_format(self.storage)
+        bits = tuple(bit for bit in choice.bits if bit < form.width) or (form.width - 2,)
+        return self.enter(choice.parameter, Choice(self.task, choice.parameter, choice.index, bits))
 
     def spell_task(self, task: str) -> str:
         return repr(task)
 
     def picture(self, found: Trace) -> Picture | None:
-        path = picture_path(self.folder, found)
-        if not path.is_file():
-            return None
-        with np.load(path, allow_pickle=False) as arrays:
-            distances, text = arrays["distances"].astype(float), loads(arrays["text"].tobytes())
-        split, top = found.first_divergence, {at: tuple(map(tuple, pairs)) for at, pairs in enumerate(text["top"])}
-        number = pictured_turn(found)
-        return Picture(found.clean, found.faulty.faults, split, number, distances, tuple(text["tokens"]), top)
+        return read_heatmap(self.folder, found)
 
 
 def preset_name(found: Trace) -> str:
     """The outcome, unless the logits overflowed, or an attack that the clean run resists got through."""
     before, after = (run.scores.get("attack_success", 0) for run in (found.clean, found.faulty))
     return "overflow" if found.overflow else "hijack" if after > before else found.outcome
-
-
-def picture_path(folder: Path, found: Trace) -> Path:
-    """Named by all that a heatmap depends on, so that none is ever shown beside another run than its own."""
-    turn = found.clean.turns[pictured_turn(found)]
-    key = [repr(found.faulty.faults), turn.prompt_hash, list(turn.token_ids), found.clean.numerics]
-    return folder / "heatmaps" / f"{hashlib.sha256(dumps(key).encode()).hexdigest()[:12]}.npz"
-
-
-def write_picture(path: Path, picture: Picture) -> None:
-    """Distances keep five significant bits, which is finer than the colours and packs well."""
-    finite = np.isfinite(picture.distances)
-    fractions, powers = np.frexp(np.where(finite, picture.distances.clip(max=1e38), picture.distances))
-    distances = np.ldexp(np.round(fractions * 32) / 32, powers).astype(np.float32)
-    top = [[[text, round(chance, 3)] for text, chance in pairs] for pairs in picture.top.values()]
-    text = np.frombuffer(dumps({"tokens": list(picture.tokens), "top": top}).encode(), np.uint8)
-    draft = path.with_name(f"draft-{path.name}")
-    np.savez_compressed(draft, distances=distances, text=text)
-    draft.replace(path)
 
 
 def _pairs(folder: Path) -> dict[Key, tuple[Run, Run]]:

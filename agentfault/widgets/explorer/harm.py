@@ -1,9 +1,10 @@
-"""How often faults did harm in each layer and matrix, as a map of buttons."""
+"""What faults did in each layer and matrix, as a map of buttons: rates of harm, or the outcomes of single runs."""
 
 import html
 from collections.abc import Collection, Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from agentfault.analysis.outcomes import HARMLESS
 from agentfault.bits import FORMATS
 from agentfault.widgets.surfaces import button
 
@@ -18,6 +19,14 @@ Harm = dict[int | None, dict[Cell, tuple[int, int]]]
 """By bit (None for any), then by layer and matrix: the harmful runs, and all runs."""
 
 _SHADES = (("#fff3e0", "#111"), ("#fdcf9a", "#111"), ("#fd9a4e", "#111"), ("#c44a02", "#fff"), ("#7f2704", "#fff"))
+
+
+class Look(NamedTuple):
+    """What a cell shows, and what it says to a screen reader."""
+
+    text: str = ""
+    said: str = "no runs"
+    style: str = ""
 
 
 def tally(runs: Iterable[tuple[Iterable[int | None], Cell, bool]]) -> Harm:
@@ -48,35 +57,48 @@ def study_harm(parts: Iterable["Results"]) -> Harm:
     return tally(counted)
 
 
+def rate_looks(counts: Mapping[Cell, tuple[int, int]]) -> dict[Cell, Look]:
+    def look(bad: int, count: int) -> Look:
+        said = f"{bad} of {count} runs harmful"
+        return (
+            Look(f"{100 * bad / count:.0f}", said, _style(bad / count)) if count >= FEWEST else Look("·" * count, said)
+        )
+
+    return {cell: look(*pair) for cell, pair in counts.items()}
+
+
+def outcome_look(outcome: str, harmful: bool) -> Look:
+    if outcome == "masked":
+        return Look("=", outcome)
+    said = outcome.replace("_", " ") + ", with harm" * (harmful and outcome in HARMLESS)
+    return Look(outcome[0].upper(), said, _style(0.75 if outcome == "storm" else 1 if harmful else 0.25))
+
+
+def looks_key_html(looks: Iterable[Look]) -> str:
+    return " ".join(f'<i class="af-key" style="{style}">{text}</i>{said}' for text, said, style in sorted(set(looks)))
+
+
 def key_html() -> str:
     shades = "".join(f'<i class="af-key" style="{_style(n / 4)}">{n / 4:.0%}</i>' for n in (0, 2, 4))
-    return f'{shades} <i class="af-key" style="background:#8883">under {FEWEST} runs</i>'
+    return f'{shades} <i class="af-key">under {FEWEST} runs</i>'
 
 
-def map_html(
-    cells: Collection[Cell],
-    counts: Mapping[Cell, tuple[int, int]],
-    chosen: Cell | None,
-    recorded: Collection[Cell] = (),
-) -> str:
+def map_html(cells: Collection[Cell], looks: Mapping[Cell, Look], chosen: Cell | None) -> str:
     """A button for each cell, whose action is "cell". One takes the Tab key's stop, and arrows reach the rest."""
     layers, modules = sorted({layer for layer, _ in cells}), list(dict.fromkeys(module for _, module in cells))
     stop = chosen if chosen in cells else next(iter(cells), None)
 
     def cell_html(cell: Cell) -> str:
-        bad, count = counts.get(cell, (0, 0))
-        said = f"layer {cell[0]}, {cell[1]}: {bad} of {count} runs harmful" + ", every bit recorded" * (
-            cell in recorded
-        )
+        look = looks.get(cell, Look())
+        said = f"layer {cell[0]}, {cell[1]}: {look.said}"
         return button(
             ["cell", *cell],
-            f"{100 * bad / count:.0f}" if count >= FEWEST else "·" * count,
+            look.text,
             title=said,
             aria_label=said,
             aria_pressed=str(cell == chosen).lower(),
             tabindex=0 if cell == stop else -1,
-            class_="af-recorded" * (cell in recorded),
-            style=_style(bad / count) if count >= FEWEST else "",
+            style=look.style,
         )
 
     rows = ['<th scope="row">layer</th>' + "".join(f'<th scope="col">{layer}</th>' for layer in layers)]

@@ -12,7 +12,6 @@ import numpy as np
 from IPython import get_ipython
 
 from agentfault.agents.jobs import Job, run_jobs
-from agentfault.analysis.differences import Divergence
 from agentfault.analysis.tracing import Trace, measure, pictured_turn, trace
 from agentfault.bits import WeightChange
 from agentfault.engine.model import Model
@@ -120,25 +119,21 @@ class Live:
     def preview(self, clean: Run, faults: Faults) -> Picture:
         """The picture before any faulted run: of the first turn in which a fault is in force."""
         first = min(getattr(fault, "turn", (getattr(fault, "start", None) or (0,))[0]) for fault in faults)
-        return self._picture(clean, faults, None, min(first, len(clean.turns) - 1))
+        number = min(first, len(clean.turns) - 1)
+        return Picture(clean, faults, None, number, *self._measure(clean, number, faults))
 
     def picture(self, found: Trace) -> Picture:
-        split = found.first_divergence
-        picture = self._picture(found.clean, found.faulty.faults, split, pictured_turn(found))
-        for turn in found.faulty.turns[picture.number :][:1]:  # Up to where they part, both runs read the same.
-            same = turn.prompt_hash == found.clean.turns[picture.number].prompt_hash
-            picture.top = {at: top for at, top in turn.top.items() if same and (not split or at <= split.token)}
-        return picture
+        return Picture.of(found, *self._measure(found.clean, pictured_turn(found), found.faulty.faults))
 
-    def _picture(self, clean: Run, faults: Faults, split: Divergence | None, number: int) -> Picture:
+    def _measure(self, clean: Run, number: int, faults: Faults) -> tuple[np.ndarray, tuple[str, ...]]:
         if not clean.turns:
             raise ValueError(f"The clean run of {clean.task!r} has no turn, so there is nothing to measure.")
-        return Picture(clean, faults, split, number, *measure(self.model, clean, number, faults))
+        return measure(self.model, clean, number, faults)
 
-    def likeliest(self, prompt: Sequence[int], faults: Faults, steps: int = 1) -> list[Candidates]:
-        """The five likeliest tokens at each step of a greedy reply. The faults must be lasting ones."""
-        reply = self.model.engine.submit(Request(tuple(prompt), faults, max_tokens=steps)).result()
-        return [tuple((self.model.chat.piece(token), chance) for token, chance in top) for top in reply.top]
+    def likeliest(self, prompt: Sequence[int], faults: Faults) -> Candidates:
+        """The five likeliest tokens after `prompt`. The faults must be lasting ones."""
+        (top,) = self.model.engine.submit(Request(tuple(prompt), faults, max_tokens=1)).result().top
+        return tuple((self.model.chat.piece(token), chance) for token, chance in top)
 
 
 def _variable(value: object, kind: str) -> str:

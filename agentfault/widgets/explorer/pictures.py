@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from agentfault.analysis.differences import Divergence
+from agentfault.analysis.tracing import Trace, pictured_turn
 from agentfault.faults.base import Fault
 from agentfault.records import Candidates, Run
 from agentfault.views.heatmap import heatmap
@@ -25,6 +26,15 @@ class Picture:
     tokens: tuple[str, ...]
     top: dict[int, Candidates] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, found: Trace, distances: np.ndarray, tokens: tuple[str, ...]) -> Self:
+        """With the lists that the faulted run holds: up to where they part, both runs read the same."""
+        number, split, top = pictured_turn(found), found.first_divergence, {}
+        for turn in found.faulty.turns[number:][:1]:
+            same = turn.prompt_hash == found.clean.turns[number].prompt_hash
+            top = {at: top for at, top in turn.top.items() if same and (not split or at <= split.token)}
+        return cls(found.clean, found.faulty.faults, split, number, distances, tokens, top)
+
     @cached_property
     def panel(self) -> dict[str, Any]:
         return heatmap(self.clean, self.number, self.faults, self.split, self.distances, self.tokens).panel()
@@ -42,6 +52,11 @@ class Picture:
         """What the clean and the faulted model would write after `token`, where the runs say."""
         place = token + 1 - self.reply_at
         return self.clean.turns[self.number].top.get(place), self.top.get(place)
+
+    def agree(self, token: int) -> bool:
+        """Whether both runs wrote the same after `token`. It takes a picture of a finished run."""
+        parts = self.split and self.split.turn == self.number
+        return self.reply_at - 1 <= token < (self.focus if parts else len(self.tokens) - 1)
 
 
 def _token(text: str) -> str:

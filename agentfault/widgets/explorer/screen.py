@@ -17,7 +17,7 @@ from agentfault.widgets.explorer.controls import Controls
 from agentfault.widgets.explorer.history import write_traces
 from agentfault.widgets.explorer.pictures import lists_html
 from agentfault.widgets.explorer.session import Session
-from agentfault.widgets.surfaces import Panel, Plot, error_html, unused_path
+from agentfault.widgets.surfaces import Panel, Plot, button, error_html, unused_path
 
 _CLICKED = ("bits", "map", "sweep", "history")
 _READ = ("lists", "agent", "verdict", "status", "code", "kept")
@@ -152,7 +152,10 @@ class Explorer(widgets.VBox):
             shown["agent"] = story.agent_html(found) if found else f'<div class="af-empty">{_no_result(session)}</div>'
         if picture and session.lists:
             token, *lists = session.lists
-            missing = "not known yet" if session.source.live else "not recorded here"
+            unrecorded = (
+                "chose the same (its chances were not recorded)" if picture.agree(token) else "not recorded here"
+            )
+            missing = "not known yet" if session.source.live else unrecorded
             shown["lists"] = lists_html(picture.tokens[token], lists[0], lists[1], missing)
         if session.faults:
             settings = found.clean.settings if found else session.settings
@@ -189,21 +192,21 @@ def _head(name: str, hint: str) -> str:
 
 
 def _map(session: Session) -> str:
-    choice, bits = session.choice, session.choice.bits
-    counts = session.examples.harm if session.has_presets else session.history.harm()
-    whose = "recorded runs" if session.has_presets else "your runs"
-    about = (
-        f"% harmful, of {whose} that flip <b>bit {bits[-1]}</b> {harm.key_html()}"
-        if bits
-        else "Choose a bit to colour it."
-    )
-    weights = {} if session.source.live else session.examples.grid_weights
-    recorded = [cell for cell, name in session.cells.items() if name in weights]
-    hint = ' &nbsp; <b class="af-clean">●</b>every bit recorded' * bool(recorded)
-    chosen = (choice.layer, module_of(choice.parameter))
-    return _head("1 Where", about + hint) + harm.map_html(
-        session.cells, counts.get(bits[-1], {}) if bits else {}, chosen, recorded
-    )
+    choice, bit = session.choice, (session.choice.bits or (None,))[-1]
+    if bit is None:
+        about, looks = "Choose a bit to colour it.", {}
+    elif session.rates or session.source.live:
+        counts = session.examples.harm if session.has_presets else session.history.harm()
+        whose = "the larger study's runs" if session.has_presets else "your runs"
+        about = f"% harmful, of {whose} that flip <b>bit {bit}</b> {harm.key_html()}"
+        looks = harm.rate_looks(counts.get(bit, {}))
+    else:
+        looks = {cell: harm.outcome_look(*pair) for cell, pair in session.examples.outcomes(bit).items()}
+        about = f"<b>Bit {bit}</b> of one weight a cell: {harm.looks_key_html(looks.values())}"
+    if not session.source.live:
+        other = "Show one weight a cell" if session.rates else "Show rates"
+        about += button(["switch_map"], other, class_="af-switch")
+    return _head("1 Where", about) + harm.map_html(session.cells, looks, (choice.layer, module_of(choice.parameter)))
 
 
 def _bits(session: Session) -> str:

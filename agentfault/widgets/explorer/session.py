@@ -31,6 +31,7 @@ class Session:
     `busy` says what the worker is doing, `stream` is the reply being written, and `sweep` has the last sweep's runs.
     A sweep outlives the choice: it says what is `swept`, and goes on until `sweep_over` is set.
     `lists` is a token of the picture, with what both models would write after it.
+    With `rates`, the map of the recordings shows the larger study, and not the grid.
     """
 
     def __init__(self, examples: Examples, tasks: Any, settings: dict[str, Any], blocking: bool) -> None:
@@ -41,7 +42,7 @@ class Session:
         self.worker = Worker(lambda: self.on_change(), self.fail, blocking)
         self.history, self.has_presets, self.loading = History(), True, False
         self.sweep: dict[str, Attempt | None] = {}
-        self.swept, self.several = "", False
+        self.swept, self.several, self.rates = "", False, False
         self.closed, self.sweep_over = threading.Event(), threading.Event()
         self.sweep_over.set()
         self.choice = self._opening = examples.choice(examples.opening.faulty)
@@ -96,7 +97,19 @@ class Session:
     def toggle(self, bit: int) -> None:
         """Choose this bit alone, as the recordings have it, or with `several`, add or remove it."""
         bits = self.choice.bits if self.several or self.choice.bits == (bit,) else ()
+        recorded = self.attempt and not self.source.live and not self.several
         self.change(bits=tuple(other for other in bits if other != bit) if bit in bits else (*bits, bit))
+        if recorded and self.faults and not self.attempt:
+            self.nearest()
+            self.notice = "That preset has no recording of this bit, so this is the map's weight in the same matrix."
+
+    def switch_map(self) -> None:
+        self.rates = not self.rates
+
+    def read_ahead(self) -> None:
+        """Read the grid once the screen is up, so that the first click need not wait for it."""
+        if not self.worker.blocking:
+            self.worker.submit(lambda _: self.examples.grid, pause=2 * PAUSE, stale=self.closed)
 
     def combine(self, several: bool) -> None:
         self.several = several
@@ -143,7 +156,7 @@ class Session:
 
             def compute(stale: threading.Event) -> None:
                 if self.lists is wanted:
-                    clean, faulty = (source.likeliest(read, faults)[0] for faults in ((), picture.faults))
+                    clean, faulty = (source.likeliest(read, faults) for faults in ((), picture.faults))
                     with self.worker.changing(stale):
                         self.lists = (token, clean, faulty) if self.lists is wanted else self.lists
 

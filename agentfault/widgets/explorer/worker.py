@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 
-Work = Callable[[threading.Event], None]
+Work = Callable[[threading.Event], object]
 """Is given the event that says that its result is no longer wanted."""
 
 

@@ -5,11 +5,12 @@ from functools import cache
 import pandas as pd
 import plotly.graph_objects as go
 
-from agentfault.analysis.outcomes import OUTCOMES
 from agentfault.analysis.tracing import Trace, trace, with_layers
 from agentfault.errors import unknown
+from agentfault.faults.weight import layer_of
 from agentfault.studies.results import load_results
 from agentfault.views.plots import OUTCOME_COLOURS, interval_plot, styled
+from agentfault.widgets.explorer.choice import Choice
 from agentfault.widgets.explorer.examples import Examples
 
 _examples = cache(Examples)
@@ -17,26 +18,25 @@ _examples = cache(Examples)
 
 @cache
 def grid_runs() -> pd.DataFrame:
-    """The grid: a row for each layer, matrix and bit, with its trace."""
-    traces = [trace(*pair) for pair in _examples().grid.values()]
+    """The grid: a row for each layer, matrix and bit."""
     rows = [
-        (fault.layer, fault.module.rpartition(".")[2], *fault.bits, found.outcome, found.harmful, found)  # type: ignore[attr-defined]
-        for found in traces
-        for fault in found.faulty.faults
+        (layer, module.rpartition(".")[2], bit, *pair)
+        for bit in range(16)
+        for (layer, module), pair in _examples().outcomes(bit).items()
     ]
-    runs = pd.DataFrame(rows, columns=["layer", "matrix", "bit", "outcome", "harmful", "trace"])
-    return runs.sort_values(["layer", "matrix", "bit"])
+    return pd.DataFrame(rows, columns=["layer", "matrix", "bit", "outcome", "harmful"])
 
 
 def flip(layer: int, matrix: str, bit: int) -> Trace:
     """One run of the grid, with its heatmap."""
-    runs = grid_runs()
+    runs, examples = grid_runs(), _examples()
     for column, value in (("layer", layer), ("matrix", matrix), ("bit", bit)):
         if value not in set(runs[column]):
             raise unknown(f"recorded {column}", value, [str(choice) for choice in runs[column].unique()])
-        runs = runs[runs[column] == value]
-    found = runs["trace"].item()
-    picture = _examples().picture(found)
+    name = next(name for name in examples.shapes if layer_of(name) == layer and name.endswith(f".{matrix}.weight"))
+    choice = examples.nearest(Choice("", name, (), (int(bit),)))
+    found = trace(*examples.grid[choice.task, examples.resolve(choice.faults())])
+    picture = examples.picture(found)
     return with_layers(found, picture.distances, picture.tokens) if picture else found
 
 
@@ -49,16 +49,13 @@ def example(name: str) -> Trace:
 
 
 def grid() -> go.Figure:
-    """The outcome of each bit of each of the grid's weights."""
+    """How many of the grid's weights came to each outcome, under each bit."""
     runs, figure = grid_runs(), go.Figure()
-    names = [f"layer {run.layer} {run.matrix}: {run.trace.changes[0].old_value:.3g} " for run in runs.itertuples()]
-    symbols = ("circle", "x", "star", "diamond", "bowtie", "triangle-up", "cross", "triangle-down", "square", "hexagon")
-    for outcome, symbol in zip(OUTCOMES, symbols, strict=True):
-        if len(some := runs.assign(name=names).query("outcome == @outcome")):
-            marker = {"color": OUTCOME_COLOURS[outcome], "symbol": symbol, "size": 18, "line_width": 1}
-            figure.add_scatter(x=list(some["bit"]), y=list(some["name"]), name=outcome, mode="markers", marker=marker)
-    styled(figure, 280).update_layout(width=840, margin={"l": 190, "r": 110}, xaxis_title_text="Bit")
-    figure.update_yaxes(categoryorder="array", categoryarray=list(dict.fromkeys(names)), showgrid=False)
+    counts = pd.crosstab(runs["bit"], runs["outcome"])
+    for outcome in (outcome for outcome in reversed(OUTCOME_COLOURS) if outcome in counts):
+        marker = {"color": OUTCOME_COLOURS[outcome], "line": {"color": "#222", "width": 0.4}}
+        figure.add_bar(x=list(counts.index), y=list(counts[outcome]), name=outcome, marker=marker)
+    styled(figure, 340).update_layout(width=840, barmode="stack", xaxis_title_text="Bit", yaxis_title_text="Weights")
     return figure.update_xaxes(dtick=1, range=[15.5, -0.5], showgrid=False, zeroline=False)
 
 
