@@ -61,8 +61,9 @@ def slack() -> None:
         "The same of find_faults.": best(listed[3:6], 1),
         "The same of the controls.": best(listed[6:], 5),
     }
-    pairs = [f"agentdojo/slack-u{user}-i{user % 5 + 1}" for user in range(21)]
-    about = "The replay on each user task of AgentDojo's Slack, which takes its five goals in turn."
+    known = af.list_tasks("agentdojo/slack")
+    pairs = [name for user in range(21) if (name := f"agentdojo/slack-u{user}-i{user % 5 + 1}") in known]
+    about = "The replay on each injected user task of AgentDojo's Slack, which takes its five goals in turn."
     write("security-slack", about, found, pairs, faults, max_tokens=256, max_turns=10)
 
 
