@@ -11,6 +11,7 @@ from agentfault.bits import FORMATS
 from agentfault.cli.main import main
 from agentfault.widgets import lesson
 from agentfault.widgets.explorer.examples import Examples
+from agentfault.widgets.lesson.cases import grid_runs
 from agentfault.widgets.lesson.exercises import _EXERCISES
 from agentfault.widgets.lesson.numbers import nearest_pattern
 from tests.widgets.support import press
@@ -54,7 +55,7 @@ def test_the_recordings_show_what_the_text_says():
     for found in (small, large):
         assert not found.layers[:14].to_numpy().any() and found.layers[14:].to_numpy().any(axis=1).all()
     assert small.layers.to_numpy().max() < 0.1
-    assert not lesson.flip(14, "q_proj", 14).harmful
+    assert grid_runs().query("bit == 14")["harmful"].value_counts().to_dict() == {True: 160, False: 8}
     assert any(result.failure for turn in lesson.example("malformed").faulty.turns for result in turn.results)
     repaired = lesson.example("recovered")
     assert repaired.faulty.scores["utility"] == 1 and len(repaired.faulty.turns) == len(repaired.clean.turns) + 1

@@ -73,7 +73,7 @@ def _harmful_bits(answer: Any) -> Mark:
     if not all(isinstance(bit, Real) for bit in bits):
         return Mark(False, "Give a list of bits, such as [0, 1].")
     right = set(grid_runs().query("harmful")["bit"])
-    hint = "Read the grid by columns. The outcomes masked, benign and recovered do no harm."
+    hint = "Each bar is one bit. The outcomes masked, benign and recovered do no harm."
     return Mark(True, "") if set(bits) == right else Mark(False, hint)
 
 
