@@ -37,7 +37,8 @@ def curate(data: Path, model: Model | None = None) -> None:
     source, (task,) = grid.provenance["model"], grid.runs["task"].unique()
     model = model or af.load_model(source["model"], revision=source["revision"], dtype=source["dtype"])
     swept = [grid.trace(run_id) for run_id in grid.runs.dropna(subset="twin_id")["run_id"]]
-    if not swept or any(found.clean.numerics != model.numerics() for found in swept):
+    numerics = model.numerics()
+    if not swept or any(found.clean.numerics != numerics for found in swept):
         raise ValueError(
             f"Record {folder / 'grid.toml'} on this machine first: its grid is empty, or has other numerics."
             " --map-only updates the map of harm on any machine."
