@@ -18,7 +18,7 @@ HELPERS = """() => {
     window.named = (name) => [...document.querySelectorAll(".af .jupyter-button")].find((b) => b.textContent == name);
     window.drawn = () => Boolean($(".af-graph:not([hidden]) .hm image"));
     window.until = async (holds) => {
-        for (const end = Date.now() + 300_000; !holds(); await new Promise(requestAnimationFrame))
+        for (const end = Date.now() + 120_000; !holds(); await new Promise(requestAnimationFrame))
             if (Date.now() > end) throw new Error(`Never true: ${holds}`);
     };
     window.timed = async (act, ...stages) => {
@@ -28,8 +28,9 @@ HELPERS = """() => {
         return (performance.now() - started) / 1000;
     };
     window.toggle = (bit) => {
-        const pressed = () => labelled(`bit ${bit},`).ariaPressed, before = pressed();
-        return timed(() => labelled(`bit ${bit},`).click(), () => pressed() != before);
+        const parts = [() => labelled(`bit ${bit},`).ariaPressed, () => $(".af-code").textContent];
+        const changes = parts.map((part) => ((before) => () => part() != before)(part()));
+        return timed(() => labelled(`bit ${bit},`).click(), ...changes);
     };
     window.start = async () => {
         await until(() => named("Stop").disabled);
@@ -50,7 +51,7 @@ def measure(repeats):
             times["appears"].append(do("timed(() => jupyterapp.commands.execute('notebook:run-cell'), drawn)"))
         do("labelled('layer 14, shared_mlp.input_linear').click()")
         do("until(() => $('.af-code').textContent.includes('layers.14.'))")
-        times["bit click, idle"] = [do("toggle(0)") for _ in range(2 * repeats)]
+        times["bit click, idle"] = [do(f"toggle({bit})") for _ in range(repeats) for bit in (0, 14)]
         do("named('Go live').click()")
         do("until(() => $('.af-live') && drawn())")
         for n in range(repeats):  # Bit 14 stays on, so each run is a storm that lasts.

@@ -88,6 +88,9 @@ def test_the_recorded_explorer_fits_one_screen_and_works_by_keyboard(lab):
     page.get_by_role("button", name="Nearest recorded").focus()
     keys.press("Enter")
     expect(page.locator(".af-code")).to_contain_text("bits=(3,)")
+    page.get_by_label("preset").focus()
+    keys.press("Escape")
+    expect(page.locator(".jp-Cell").first).to_be_focused(timeout=10_000)
     fit(lab)
     lists = page.locator(".af-tops").inner_text()
     page.locator(".af-graph").click(position={"x": 90, "y": 60})
@@ -97,6 +100,9 @@ def test_the_recorded_explorer_fits_one_screen_and_works_by_keyboard(lab):
     try:
         page.wait_for_function(READABLE, timeout=30_000)
         assert page.locator(".af").evaluate(OVERFLOWING) == []
+        fit(lab)
+        for part in (".af-map", "[data-outcome]"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=0.99, timeout=10_000)
     finally:
         page.set_viewport_size({"width": 1280, "height": 720})
     lab.run(0)

@@ -117,7 +117,7 @@ class Explorer(widgets.VBox):
             box("", panels["history"], box("af-row", buttons["save_history"])),
         ]
         return [
-            box("af-band", panels["map"], box("af-row", *where, *controls.index, buttons["largest"], flex="0 1 300px")),
+            box("af-band", panels["map"], box("af-where", box("af-row", *where, *controls.index, buttons["largest"]))),
             box("af-band", panels["bits"], controls.several),
             box(
                 "af-band",

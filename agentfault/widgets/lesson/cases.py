@@ -55,7 +55,8 @@ def grid() -> go.Figure:
     for outcome in (outcome for outcome in reversed(OUTCOME_COLOURS) if outcome in counts):
         marker = {"color": OUTCOME_COLOURS[outcome], "line": {"color": "#222", "width": 0.4}}
         figure.add_bar(x=list(counts.index), y=list(counts[outcome]), name=outcome, marker=marker)
-    styled(figure, 340).update_layout(width=840, barmode="stack", xaxis_title_text="Bit", yaxis_title_text="Weights")
+    styled(figure, 340).update_layout(width=760, barmode="stack", xaxis_title_text="Bit", yaxis_title_text="Weights")
+    figure.update_layout(margin={"l": 56, "r": 120})
     return figure.update_xaxes(dtick=1, range=[15.5, -0.5], showgrid=False, zeroline=False)
 
 

@@ -6,6 +6,11 @@ document.addEventListener("focusin", ({ target }) => {
   if (target.closest?.(".af")) target.dataset.lmSuppressShortcuts = "";
 });
 
+// Escape leaves a widget for its cell, as it leaves an editor.
+document.addEventListener("keydown", ({ key, target }) => {
+  if (key == "Escape" && target.closest?.(".af")) target.closest(".jp-Cell")?.focus();
+});
+
 async function render({ model, el }) {
   const feed = await model.widget_manager.get_model(model.get("feed").replace("IPY_MODEL_", ""));
   function draw() {
