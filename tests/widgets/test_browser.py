@@ -140,8 +140,6 @@ def test_a_preset_goes_live_and_is_run_stopped_and_run_again(lab):
     expect(verdict).to_contain_text(re.compile("recorded.*masked"))
     click(re.compile("^layer 14, shared_mlp.input_linear"))
     expect(page.locator(".af-code")).to_contain_text("layers.14.shared_mlp.input_linear")
-    page.locator(".af-word [aria-pressed=true]").click()
-    expect(verdict).to_contain_text("No fault is chosen")
     click(re.compile("^bit 14,"))
     expect(page.locator("[data-new]")).to_contain_text("e+")
     click("Go live")

@@ -5,7 +5,7 @@ import pytest
 import agentfault as af
 from agentfault.studies.saving import StoreWriter
 from agentfault.widgets.explorer import campaign
-from agentfault.widgets.explorer.harm import map_html, study_harm
+from agentfault.widgets.explorer.harm import map_html, rate_looks, study_harm
 from tests.builders import faulty_run
 from tests.studies.synthetic import StudyBuilder
 from tests.widgets.support import press
@@ -61,7 +61,8 @@ def test_the_map_counts_no_run_that_was_drawn_for_another_reason(study):
 
 
 def test_a_cell_with_too_few_runs_has_its_counts_and_no_colour():
-    few, enough = map_html([(0, UP), (1, UP)], {(0, UP): (2, 2), (1, UP): (3, 3)}, None).split("<button")[1:]
+    looks = rate_looks({(0, UP): (2, 2), (1, UP): (3, 3)})
+    few, enough = map_html([(0, UP), (1, UP)], looks, None).split("<button")[1:]
     assert ">··<" in few and "2 of 2 runs" in few and "background" not in few
     assert ">100<" in enough and "background" in enough
 

@@ -65,6 +65,8 @@ def _token(text: str) -> str:
 
 def lists_html(piece: str, clean: Candidates | None, faulty: Candidates | None, missing: str) -> str:
     def spelt(top: Candidates | None) -> str:
+        if top and np.isnan(top[0][1]):
+            return "has none: its chances are NaN"
         return " &nbsp;".join(f"{_token(text)}&nbsp;{chance:.0%}" for text, chance in top) if top else missing
 
     rows = (f'<b class="af-{side}">{side}</b> {spelt(top)}' for side, top in (("clean", clean), ("faulty", faulty)))

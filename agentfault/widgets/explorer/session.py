@@ -96,7 +96,7 @@ class Session:
 
     def toggle(self, bit: int) -> None:
         """Choose this bit alone, as the recordings have it, or with `several`, add or remove it."""
-        bits = self.choice.bits if self.several or self.choice.bits == (bit,) else ()
+        bits = self.choice.bits if self.several else ()
         recorded = self.attempt and not self.source.live and not self.several
         self.change(bits=tuple(other for other in bits if other != bit) if bit in bits else (*bits, bit))
         if recorded and self.faults and not self.attempt:
