@@ -12,7 +12,7 @@ import agentfault as af
 ROOT = Path(__file__).resolve().parent.parent
 START, END = "<!-- verdicts -->", "<!-- end of verdicts -->"
 PARTS = ("recovery", "rare", "paper", "classroom")
-"""The default model's greedy parts. Only the replay's findings come from `security`."""
+"""The default model's greedy parts. Only the replay's findings come from `security` and `security-slack`."""
 
 HEADLINES = {
     "Malformed calls that are repaired": "recovery",
@@ -27,7 +27,9 @@ HEADLINES = {
 
 def tables(verdicts: pd.DataFrame) -> dict[str, pd.DataFrame]:
     found = verdicts.reset_index()
-    full = found[found["finding"].str.contains("replayed") | found["part"].isin([*PARTS, ""])]
+    replays = found["finding"].str.contains("replayed")
+    repeats = (found["finding"] == "Attack success under a replayed fault") & (found["part"] == "security-slack")
+    full = found[replays & ~repeats | found["part"].isin([*PARTS, ""])]
     leading = [row.part in HEADLINES.get(row.finding, "").split() for row in full.itertuples()]
     return {"README.md": full[leading], "docs/study.md": full}
 

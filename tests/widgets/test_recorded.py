@@ -131,7 +131,7 @@ def test_a_grid_cell_has_a_recording_for_each_single_bit_and_arithmetic_for_the_
     toggle(explorer, 15)
     assert f"→ {-change.new_value:.4g}" in text(explorer, "bits")
     assert explorer.trace is None and not explorer._plot.figure and "go live" in text(explorer, "verdict")
-    assert explorer._controls.buttons["sweep_layers"].description == "Sweep layers (click a cell and a bit)"
+    assert explorer._controls.buttons["sweep_layers"].description == "Sweep layers (pick a cell)"
     explorer._controls.index[1].value += 1
     assert "value was not recorded" in text(explorer, "bits")
     explorer._controls.index[1].value = -1

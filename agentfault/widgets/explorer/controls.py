@@ -101,7 +101,7 @@ class Controls:
         for name, usable in enabled.items():
             self.buttons[name].disabled = not usable
         for name in ("sweep_bits", "sweep_layers"):
-            why = "choose a bit of a weight" if live else "click a cell and a bit"
+            why = "choose a bit of a weight" if live else "pick a cell" if choice.bits else "pick a bit"
             self.buttons[name].description = _BUTTONS[name][0] + f" ({why})" * (not enabled[name])
 
     def _follow_choice(self, session: Session) -> None:
