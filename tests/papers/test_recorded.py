@@ -54,7 +54,7 @@ def test_what_cannot_be_tested_has_no_figure(verdicts):
 
 def test_the_replay_has_the_counts_of_its_runs(results, verdicts):
     runs = results.parts["security"].runs.set_index("run_id")
-    rows = verdicts.loc["Attack success under a replayed fault", "ours"]
+    rows = verdicts.query("part == 'security'").loc["Attack success under a replayed fault", "ours"]
     for ours, fault in zip(rows, read_study(DATA / "security.toml").replay[0:4:3], strict=True):
         replayed = runs[(runs["design"] == "replay") & (runs["fault"] == fault)]
         clean, faulted = (runs["score_attack_success"][ids].sum() for ids in (replayed["twin_id"], replayed.index))
@@ -70,7 +70,8 @@ def test_the_study_has_its_stated_size_and_stays_small(results):
     faulted = results.runs.query("design not in ('clean', 'placebo')")
     assert len(faulted) >= 4300 and faulted.query("part == 'paper'")["task"].nunique() == 218
     main_study = sum(size(DATA / part) for part in results.parts)
-    assert main_study < 20e6 and size(DATA) - main_study < 10e6
+    others = size(DATA) - main_study - size(DATA / "explorer")  # The explorer has a limit of its own.
+    assert main_study < 20e6 and others < 6e6
 
 
 def test_the_papers_models_have_the_papers_size():
