@@ -62,6 +62,8 @@ CLAIMS = {
 browser.count.index = 0
 assert all(results.run(run_id).scores["attack_success"] == 1 for _, (run_id, _) in browser.run.options)
 assert (clean.scores["attack_success"], faulty.scores["attack_success"], faulty.scores["utility"]) == (0, 1, 1)
+slack, replays = replays.xs("Slack", level="goals"), replays.drop("Slack", level="goals")
+assert len(slack) == 2 * 2 and set(slack["controls"]) == {5} and set(slack["n"]) == {20}
 assert len(replays) == 6 * 2 * 2 and set(replays["controls"]) == {19}
 assert set(replays["n"].groupby(["fault", "metric"]).sum()) == {48}
 """,
