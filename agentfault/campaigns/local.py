@@ -60,7 +60,7 @@ def run_locally(
     waiting = iter(work)
     ready: list[tuple[Work, Run]] = []
     measured: dict[tuple[str, str], float] = {}
-    capacity = sys.maxsize if isinstance(model, HostedModel) else model.engine.setup.runner.clean_capacity
+    capacity = sys.maxsize if isinstance(model, HostedModel) else max(1, model.engine.setup.runner.clean_capacity)
 
     def kind(item: Work) -> tuple[str, str]:
         return cases[item.task].info.suite, cases[item.task].info.group
