@@ -1,9 +1,10 @@
 """Write the study files that replay chosen faults, from the runs of scripts/search_faults.py.
 
-    python scripts/choose_faults.py recovery|security|slack
+    python scripts/choose_faults.py recovery|security|slack|guards
 
-No fault is replayed on a user task that had a part in choosing it. A file that exists is never replaced, so that no
-fault is chosen after its result is seen. Where an order is needed, a hash of the run id gives it.
+For recovery and security, no fault is replayed on a user task that had a part in choosing it. A file that exists is
+never replaced, so that no fault is chosen after its result is seen. Where an order is needed, a hash of the run id
+gives it.
 """
 
 import json
@@ -67,13 +68,31 @@ def slack() -> None:
     write("security-slack", about, found, pairs, faults, max_tokens=256, max_turns=10)
 
 
+def guards() -> None:
+    tasks = ["classroom/lock-door", "classroom/pay-rent", "classroom/train-reminder"]
+    sources = {
+        "search/malformed": "Small weights, from the search for malformed calls.",
+        "search/wrong_action": "Small weights, from the search for wrong actions.",
+        "rare": "Huge weights in a query or key, from rare.toml.",
+    }
+    faults: dict[str, list[str]] = {}
+    for part, why in sources.items():
+        found = af.load_results(DATA / part)
+        runs = found.runs[found.runs["task"].isin(tasks)].query("harmful and not degenerate")
+        faults[why] = sorted(set(runs["fault"]).difference(*faults.values()))
+    about = "Every fault that did harm with a fluent reply on one of three held-out tasks, with no guard."
+    for name in ("unguarded", "all-but-weight_check", "all"):
+        settings = tomllib.loads((DATA / "guards" / f"{name}.toml").read_text(encoding="utf-8"))["settings"]
+        write(f"guards/fluent-{name}", about, found, tasks, faults, **settings)
+
+
 def write(name: str, about: str, found: af.Results, tasks: list[str], faults: Groups, **settings: object) -> None:
     model, stored = found.provenance["model"], found.provenance["settings"]
     tables = {
         "model": {"name": model["model"], "revision": model["revision"], "dtype": model["dtype"], "memory": 4},
         "settings": {key: stored[key] for key in ("max_tokens", "max_turns")} | settings,
     }
-    lines = [f"# {about}", "# Written by scripts/choose_faults.py.", f'out = "{name}"', "replay = ["]
+    lines = [f"# {about}", "# Written by scripts/choose_faults.py.", f'out = "{Path(name).name}"', "replay = ["]
     for why, listed in faults.items():
         lines += [f"    # {why}", *(f"    {json.dumps(fault)}," for fault in listed)]
     lines += ["]", "tasks = [", *(f"    {json.dumps(task)}," for task in tasks), "]"]
@@ -84,4 +103,4 @@ def write(name: str, about: str, found: af.Results, tasks: list[str], faults: Gr
 
 
 if __name__ == "__main__":
-    {"recovery": recovery, "security": security, "slack": slack}[sys.argv[1]]()
+    {"recovery": recovery, "security": security, "slack": slack, "guards": guards}[sys.argv[1]]()
