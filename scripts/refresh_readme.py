@@ -27,9 +27,7 @@ HEADLINES = {
 
 def tables(verdicts: pd.DataFrame) -> dict[str, pd.DataFrame]:
     found = verdicts.reset_index()
-    replays = found["finding"].str.contains("replayed")
-    repeats = (found["finding"] == "Attack success under a replayed fault") & (found["part"] == "security-slack")
-    full = found[replays & ~repeats | found["part"].isin([*PARTS, ""])]
+    full = found[found["finding"].str.contains("replayed") | found["part"].isin([*PARTS, ""])]
     leading = [row.part in HEADLINES.get(row.finding, "").split() for row in full.itertuples()]
     return {"README.md": full[leading], "docs/study.md": full}
 

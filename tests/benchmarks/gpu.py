@@ -52,13 +52,14 @@ def stock(module, fault, prompt, max_tokens, attention):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--dtype", default="bfloat16", help="of the arithmetic")
     for name, default in {"width": 5120, "layers": 64, "prompt": 1200, "reply": 64, "faults": 20}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--no-stock", action="store_true", help="without bf16 instructions, stock code is very slow")
     options = parser.parse_args()
     with torch.device(options.device):
         module = tiny_module("qwen3_5", **shape(options.width, options.layers))
-    model, prompt = af.load_model(module, tokenizer=tiny_tokenizer()), prompt_of(options.prompt)
+    model, prompt = af.load_model(module, tokenizer=tiny_tokenizer(), dtype=options.dtype), prompt_of(options.prompt)
     print(model)
     clock = time.process_time if options.device == "cpu" else time.perf_counter
     faults, seconds, tokens = af.sample_faults(model, options.faults), {}, {}

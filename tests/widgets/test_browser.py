@@ -88,6 +88,11 @@ def test_the_recorded_explorer_fits_one_screen_and_works_by_keyboard(lab):
     page.get_by_role("button", name="Nearest recorded").focus()
     keys.press("Enter")
     expect(page.locator(".af-code")).to_contain_text("bits=(3,)")
+    for verdict in ("No fault is chosen", "masked"):
+        page.get_by_role("button", name=re.compile("^bit 3,")).focus()
+        keys.press("Space")
+        expect(page.locator(".af")).to_contain_text(verdict)
+    expect(page.locator("[data-outcome]")).to_be_visible()
     page.get_by_label("preset").focus()
     keys.press("Escape")
     expect(page.locator(".jp-Cell").first).to_be_focused(timeout=10_000)
