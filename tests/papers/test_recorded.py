@@ -61,9 +61,12 @@ def test_the_replay_has_the_counts_of_its_runs(results, verdicts):
         assert len(replayed) == 48 and f", {clean:.0f} to {faulted:.0f}:" in ours
 
 
-def test_no_claim_rests_on_a_part_that_mostly_predates_the_overflow_fix(results, verdicts):
-    old = [name for name, part in results.parts.items() if af.doubtful(part).mean() > 0.75]
-    assert not verdicts[verdicts["part"].isin(old)]["verdict"].str.match("Shown|Differs").any()
+@pytest.mark.parametrize("group", [None, "api", "teams", "conditions", "guards"])
+def test_a_shipped_study_is_whole_and_has_no_run_that_the_overflow_fix_may_change(group):
+    found = af.load_results(recorded=group)
+    assert not found.unfinished and not af.doubtful(found).any()
+    for name, part in found.parts.items():
+        assert part.runs["task"].nunique() >= planned(read_study(DATA / (group or "") / f"{name}.toml"))
 
 
 def test_the_study_has_its_stated_size_and_stays_small(results):

@@ -94,9 +94,10 @@ def test_the_topologies_study_files_differ_only_in_the_team_and_its_members():
     assert len({(part.model.name, part.team) for part in parts}) == 9
 
 
-def test_all_three_topologies_pass_at_least_ten_recorded_tasks_clean():
-    passes = af.compare_teams(af.load_results(recorded="teams")).passes()
-    assert set(passes["team"]) == set(TEAMS) and passes["shared"].min() >= 10
+def test_all_three_topologies_pass_the_eight_recorded_tasks_clean_and_meet_every_fault():
+    teams = af.compare_teams(af.load_results(recorded="teams"))
+    assert teams.passes().set_index("team")["shared"].to_dict() == dict.fromkeys(TEAMS, 8)
+    assert set(teams.runs.groupby(["team", "task"]).size()) == {31}
 
 
 def test_faults_that_were_drawn_in_different_ways_are_not_pooled(model):
