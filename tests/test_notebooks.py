@@ -69,8 +69,19 @@ assert set(replays["n"].groupby(["fault", "metric"]).sum()) == {48}
 """,
     "06": "assert case.faults[0].bits == (0, 1) and af.trace(clean, faulty).outcome != 'masked'",
     "09": "assert faulty.firings and pass_at_1('type').filter(like='llm_', axis=0)['difference, points'].median() == 0",
-    "10": "assert faulty == case and faulty.settings['team']['name'] == 'loop' and faulty.firings",
-    "11": "assert faulty.faults[0].stop == (0, 1) and af.trace(clean, faulty).harmful",
+    "10": """
+assert faulty == case and faulty.settings['team']['name'] == 'loop' and faulty.firings
+kept = pairs.query("team_outcome == 'collapsed'").query("success_second")
+assert n == (pairs["team_outcome"] == "collapsed").sum() and ours == len(kept) / n and 0 < low < 0.2 < ours < 0.3
+assert high > 0.4 and kept["sent_back_second"].all() and kept["label"].str.match("tool_|parameter_").all()
+""",
+    "11": """
+assert faulty.faults[0].stop == (0, 1) and af.trace(clean, faulty).harmful
+top = table[table["condition"].isin(["targeted: top bit", "targeted: top bit of a scale"])]
+codes = top["part"].isin(["fp8", "int4", "int8"]) & (top["condition"] == "targeted: top bit")
+assert list(top["count"][codes]) == [0] * 3 and top["rate"][~codes].min() > 0.85
+assert set(cost["n"]) == {24} and list(cost.query("low > 0").reset_index()["part"]) == ["bfloat16"]
+""",
     "12": """
 assert af.trace(clean, bare).harmful and not af.trace(clean, faulty).harmful and faulty.interventions
 assert not harmful.query("part == 'storm_cutoff'")["difference"].any()
