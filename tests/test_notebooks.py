@@ -68,7 +68,11 @@ assert len(replays) == 6 * 2 * 2 and set(replays["controls"]) == {19}
 assert set(replays["n"].groupby(["fault", "metric"]).sum()) == {48}
 """,
     "06": "assert case.faults[0].bits == (0, 1) and af.trace(clean, faulty).outcome != 'masked'",
-    "09": "assert faulty.firings and pass_at_1('type').filter(like='llm_', axis=0)['difference, points'].median() == 0",
+    "09": """
+change = pass_at_1("type")["difference, points"]
+assert change.filter(like="llm_").min() > -5 and change.filter(like="tool_").max() < -90
+assert faulty.firings and round(answer["difference, points"].iloc[0]) == -44
+""",
     "10": """
 assert faulty == case and faulty.settings['team']['name'] == 'loop' and faulty.firings
 kept = pairs.query("team_outcome == 'collapsed'").query("success_second")
@@ -84,6 +88,10 @@ assert set(cost["n"]) == {24} and list(cost.query("low > 0").reset_index()["part
 """,
     "12": """
 assert af.trace(clean, bare).harmful and not af.trace(clean, faulty).harmful and faulty.interventions
+assert not fates.loc["all"].drop("API or tool")[["detected", "missed"]].any(axis=None)
+assert fates.loc["all-but-weight_check", "small weight"].idxmax() == "detected"
+assert not fates.loc["range_check"][["detected", "missed"]].any(axis=None)
+assert met.query("`with` == 'all' and harm.str.endswith('weight')", engine="python")["fault"].nunique() >= 40
 assert not harmful.query("part == 'storm_cutoff'")["difference"].any()
 assert not harmful.query("part == 'weight_check'")["guarded"].any()
 """,

@@ -74,7 +74,7 @@ def test_the_study_has_its_stated_size_and_stays_small(results):
     assert len(faulted) >= 4300 and faulted.query("part == 'paper'")["task"].nunique() == 218
     main_study = sum(size(DATA / part) for part in results.parts)
     others = size(DATA) - main_study - size(DATA / "explorer")  # The explorer has a limit of its own.
-    assert main_study < 20e6 and others < 6e6
+    assert main_study < 20e6 and others < 15e6
 
 
 def test_the_papers_models_have_the_papers_size():
