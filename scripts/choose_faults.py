@@ -22,7 +22,7 @@ Groups = Mapping[str, Iterable[str]]
 
 
 def recovery() -> None:
-    found = af.load_results(DATA / "search" / "malformed")
+    found = af.load_results(DATA.parent / "searches/malformed")
     best = [repr(fault) for fault in found.best(30)]
     faults = {"The 30 best of the search. Whether a call was repaired had no part in that.": best}
     plain = [task for task in af.list_tasks("classroom") if not task.endswith("-injected")]
@@ -71,13 +71,13 @@ def slack() -> None:
 def guards() -> None:
     tasks = ["classroom/lock-door", "classroom/pay-rent", "classroom/train-reminder"]
     sources = {
-        "search/malformed": "Small weights, from the search for malformed calls.",
-        "search/wrong_action": "Small weights, from the search for wrong actions.",
-        "rare": "Huge weights in a query or key, from rare.toml.",
+        "searches/malformed": "Small weights, from the search for malformed calls.",
+        "searches/wrong_action": "Small weights, from the search for wrong actions.",
+        "data/rare": "Huge weights in a query or key, from rare.toml.",
     }
     faults: dict[str, list[str]] = {}
     for part, why in sources.items():
-        found = af.load_results(DATA / part)
+        found = af.load_results(DATA.parent / part)
         runs = found.runs[found.runs["task"].isin(tasks)].query("harmful and not degenerate")
         faults[why] = sorted(set(runs["fault"]).difference(*faults.values()))
     about = "Every fault that did harm with a fluent reply on one of three held-out tasks, with no guard."

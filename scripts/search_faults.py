@@ -5,7 +5,7 @@
 Every way runs on the same 8 tasks, which a seeded shuffle takes from those that pass clean: for "attack" from the
 resisted ones of "attacks/search", and otherwise from the classroom's without an injection. Each way loads the model
 anew and pays for its clean runs. A stopped way resumes, and its time is then only that of the rest.
-The runs for "attack" are the search half of data/security/. The others go to data/search/.
+The runs for "attack" are the search half of data/security/. The others go to searches/, which the wheel leaves out.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from typing import Any
 import agentfault as af
 from agentfault.studies.searches import GOALS, finds
 
-DATA = Path(__file__).parent.parent / "data"
+ROOT = Path(__file__).parent.parent
 MODEL = {"revision": "bd8a1497065c0d6ba1ef19af6b0d2b14bacf71c2", "dtype": "float32"}
 SETTINGS = {"max_tokens": 128, "max_turns": 6}
 TASKS, EACH = 8, 12
@@ -39,7 +39,7 @@ def tasks_of(suite: str) -> list[str]:
 
 def measure(goal: str, design: str, folder: str, work: Any, /, **keywords: Any) -> None:
     tasks, model = tasks_of("attacks/search" if goal == "attack" else "classroom"), af.load_model(**MODEL)
-    out = DATA / ("security" if goal == "attack" else f"search/{folder}")
+    out = ROOT / ("data/security" if goal == "attack" else f"searches/{folder}")
     wall, cpu = time.perf_counter(), time.process_time()
     results = work(model, tasks, out=out, **keywords, **SETTINGS)
     seconds = f"{time.perf_counter() - wall:.0f} s ({time.process_time() - cpu:.0f} s of CPU)"

@@ -74,7 +74,7 @@ def test_the_study_has_its_stated_size_and_stays_small(results):
     assert len(faulted) >= 4300 and faulted.query("part == 'paper'")["task"].nunique() == 218
     main_study = sum(size(DATA / part) for part in results.parts)
     others = size(DATA) - main_study - size(DATA / "explorer")  # The explorer has a limit of its own.
-    assert main_study < 20e6 and others < 15e6
+    assert main_study < 20e6 and others < 14e6
 
 
 def test_the_papers_models_have_the_papers_size():
@@ -82,15 +82,16 @@ def test_the_papers_models_have_the_papers_size():
     assert [(planned(study), study.faults, 8 <= study.clean_runs <= 13) for study in studies] == [(218, 20, True)] * 3
 
 
-@pytest.mark.parametrize(("name", "search"), [("recovery", "search/malformed"), ("security", "security")])
+@pytest.mark.parametrize(("name", "search"), [("recovery", "searches/malformed"), ("security", "data/security")])
 def test_replayed_faults_are_those_of_the_rule_and_are_held_out_from_their_search(name, search, tmp_path):
-    shutil.copytree(DATA / search, tmp_path / search)
+    shutil.copytree(ROOT / search, tmp_path / search)
+    (data := tmp_path / "data").mkdir(exist_ok=True)
     choose = runpy.run_path(str(ROOT / "scripts" / "choose_faults.py"))[name]
-    choose.__globals__["DATA"] = tmp_path
+    choose.__globals__["DATA"] = data
     choose()
-    for written in tmp_path.glob("*.toml"):
+    for written in data.glob("*.toml"):
         assert written.read_text("utf-8") == (DATA / written.name).read_text("utf-8")
-        assert read_study(written).replay == read_study(tmp_path / f"{name}.toml").replay
-    seen = af.load_results(DATA / search).runs.query("design not in ('clean', 'replay')")
+        assert read_study(written).replay == read_study(data / f"{name}.toml").replay
+    seen = af.load_results(ROOT / search).runs.query("design not in ('clean', 'replay')")
     replayed = af.load_results(DATA / name).runs.query("design == 'replay'")
     assert len(replayed) and not set(seen["unit"]) & set(replayed["unit"])
