@@ -76,7 +76,9 @@ assert faulty.firings and round(answer["difference, points"].iloc[0]) == -44
     "10": """
 assert faulty == case and faulty.settings['team']['name'] == 'loop' and faulty.firings
 kept = pairs.query("team_outcome == 'collapsed'").query("success_second")
-assert n == (pairs["team_outcome"] == "collapsed").sum() and ours == len(kept) / n and 0 < low < 0.2 < ours < 0.3
+share = saved["robustness"].item()
+assert n == (pairs["team_outcome"] == "collapsed").sum() and round(share * n) == len(kept)
+assert 0 < low < 0.2 < share < 0.3
 assert high > 0.4 and kept["sent_back_second"].all() and kept["label"].str.match("tool_|parameter_").all()
 """,
     "11": """
