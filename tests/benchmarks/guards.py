@@ -1,4 +1,4 @@
-"""The processor time that guards add to a clean run, over pairs in alternating order. Run it on a quiet machine.
+"""The processor time that guards add to a clean run, over pairs in random order. Run it on a quiet machine.
 
 python -m tests.benchmarks.guards [--rounds 2]
 """
